@@ -1,0 +1,237 @@
+"""What scatterops needs of an array library, and how a primitive runs on real arrays of any of them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._kernels.buffers import HOST, Buffer, Shape, device_name
+from .._kernels.cpu.device import HostDevice
+from .._kernels.device import Device
+from .._primitives.backend import Array, Backend
+from .._primitives.primitive import Primitive
+
+
+@functools.cache
+def cuda_module(name: str) -> Any:
+    """Imported on demand, so that a CPU user needs no CUDA package."""
+    return importlib.import_module(f"scatterops._kernels.cuda.{name}")
+
+
+class Framework(Backend):
+    """As a backend, it runs the kernels at once."""
+
+    name: str
+    array_type: type
+    reproducible = False
+
+    def format_of(self, array: Array) -> str:
+        """The name of the array's type, which may be one that is not supported."""
+        raise NotImplementedError
+
+    def view(self, array: Array) -> Buffer:
+        raise NotImplementedError
+
+    def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
+        raise NotImplementedError
+
+    def deliver(self, buffer: Buffer) -> Array:
+        """The library's array for a buffer that `allocate` made."""
+        return buffer.owner
+
+    def stream_of(self, array: Array) -> int:
+        """The CUDA stream that the library is using for the array."""
+        return 0
+
+    def share(self, array: Array, device: Device) -> None:
+        device.share(self.stream_of(array))
+
+    def plain(self, array: Array) -> Array:
+        """The array, or a copy where its memory does not simply hold its values."""
+        return array
+
+    def device_of(self, array: Array) -> Any:
+        return array.device
+
+    def backend(self, *arrays: Array) -> Backend:
+        return self
+
+    def view_for_other(self, array: Array, name: str) -> Buffer:
+        """The view for a call whose result belongs to another library."""
+        return self.view(array)
+
+    def will_write(self, array: Array) -> None:
+        """Raises if the array cannot be an output."""
+
+    def open(self, array: Array, ordinal: int) -> Device:
+        if ordinal == HOST:
+            return HostDevice(HOST, self.allocate)
+        device = cuda_module("device").CudaDevice(ordinal, self.allocate, self.stream_of(array), self.reproducible)
+        self.share(array, device)
+        return device
+
+    def call(
+        self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
+    ) -> list[Array]:
+        first = self.view(arrays[0])
+        device = self.open(arrays[0], first.ordinal)
+        try:
+            buffers: list[Buffer | None] = [first]
+            for name, array in zip(primitive.arrays[1:], arrays[1:], strict=True):
+                buffers.append(None if array is None else self._operand(device, array, name, primitive))
+            device.held += buffers
+            specs = primitive.outputs(*buffers, *options)
+            if out is not None:
+                return self._call_into(out, device, primitive, buffers, options, specs)
+            outs = [device.empty(shape, format) for shape, format in specs]
+            primitive.run(device, outs, *buffers, *options)
+        finally:
+            device.close()
+        return [self.deliver(buffer) for buffer in outs]
+
+    def _call_into(
+        self, out: Array, device: Device, primitive: Primitive, buffers: Any, options: Any, specs: Any
+    ) -> list[Array]:
+        owner = framework_of(out)
+        plain = owner.plain(out)
+        target = self._operand(device, plain, "out", primitive)
+        device.held.append(target)
+        check_out(target, primitive, buffers)
+        owner.will_write(out)
+        others = [device.empty(shape, format) for shape, format in specs[1:]]
+        primitive.run(device, [target, *others], *buffers, *options)
+        if plain is not out:
+            out[...] = plain
+        return [out, *map(self.deliver, others)]
+
+    def _operand(self, device: Device, array: Array, name: str, primitive: Primitive) -> Buffer:
+        owner = self if isinstance(array, self.array_type) else framework_of(array)
+        name = _PUBLIC_NAMES.get(name, name)
+        buffer = self.view(array) if owner is self else owner.view_for_other(array, name)
+        if buffer.ordinal != device.ordinal:
+            here, there = device_name(device.ordinal), device_name(buffer.ordinal)
+            raise ValueError(f"{name} is on {there}, but {primitive.arrays[0]} is on {here}")
+        if buffer.ordinal != HOST:
+            owner.share(array, device)
+        return buffer
+
+    def _read(self, array: Array, read: Any) -> Any:
+        owner = framework_of(array)
+        buffer = owner.view(array)
+        device = owner.open(array, buffer.ordinal)
+        try:
+            return read(device, buffer)
+        finally:
+            device.close()
+
+    def end_of(self, index: Array, last_only: bool = False) -> Any:
+        def read(device: Device, buffer: Buffer) -> int:
+            if not buffer.size:
+                return -1
+            strides = buffer.strides
+            shape = [length if stride else 1 for length, stride in zip(buffer.shape, strides, strict=True)]
+            if last_only:
+                return device.largest(buffer.restride(shape[:-1], strides[:-1], (shape[-1] - 1) * strides[-1]))
+            return device.largest(buffer.restride(shape, strides))
+
+        return self._read(index, read)
+
+    def reads_at_once(self, array: Array) -> bool:
+        return self.view(array).ordinal == HOST
+
+    def is_ascending(self, index: Array) -> bool:
+        keys = self.view(index).as_numpy()
+        # Most unsorted indices show it in their first entries.
+        return all((part[1:] >= part[:-1]).all() for part in (keys[:64], keys))
+
+    def contiguous(self, array: Array) -> Buffer:
+        return self._read(array, Device.contiguous)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        """The stored bits."""
+        return self._read(array, lambda device, buffer: device.to_host(buffer))
+
+    def from_host(self, bits: np.ndarray, format: str, ordinal: int) -> Array:
+        buffer = self.allocate(bits.shape, format, ordinal)
+        device = self.open(buffer.owner, ordinal)
+        try:
+            device.from_host(bits, buffer)
+        finally:
+            device.close()
+        return self.deliver(buffer)
+
+    def scalar(self, number: float, format: str, like: Array) -> Array:
+        return self.from_host(np.array(number, format), format, self.view(like).ordinal)
+
+    def move(self, array: Array, device: Any) -> Array:
+        """The array on another device: in this library if it can be there."""
+        ordinal = ordinal_named(device)
+        if ordinal == self.view(array).ordinal:
+            return array
+        return self.on(ordinal).from_host(self.to_host(array), self.format_of(array), ordinal)
+
+    def on(self, ordinal: int) -> Framework:
+        return self
+
+    def marker(self, array: Array) -> Any:
+        """What a pickle keeps, so that `restore` can put an array back on its device."""
+        return self.view(array).ordinal
+
+    def restore(self, bits: np.ndarray, marker: Any) -> Array:
+        return self.on(marker).from_host(bits, bits.dtype.name, marker)
+
+
+_PUBLIC_NAMES = {"start": "out", "sources": "graph"}
+
+
+def check_out(out: Buffer, primitive: Primitive, buffers: Sequence[Buffer | None]) -> None:
+    if not out.writable:
+        raise ValueError("out is read-only")
+    if out.overlaps_itself():
+        raise ValueError(f"out overlaps itself: it has shape {tuple(out.shape)} and strides {out.strides} in bytes")
+    for name, buffer in zip(primitive.arrays, buffers, strict=True):
+        if buffer is not None and name != "start" and out.overlaps(buffer):
+            raise ValueError(f"out overlaps {name} in memory")
+
+
+def ordinal_named(device: Any) -> int:
+    """From "cpu", "cuda", "cuda:1", a number, or the device object of torch, CuPy or JAX."""
+    if getattr(device, "platform", str(device).partition(":")[0]) == "cpu":
+        return HOST
+    if str(device) == "cuda":
+        return cuda_module("driver").ordinal_of(0)
+    number = str(getattr(device, "id", device)).removeprefix("cuda:")
+    if not number.isdigit():
+        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}')
+    return int(number)
+
+
+# Each library's module adds its framework when it is imported.
+FRAMEWORKS: list[Framework] = []
+_MODULES = {"torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax", "numba": "numba"}
+
+
+def framework_named(name: str) -> Framework:
+    importlib.import_module(f"{__package__}.{name}")
+    return next(framework for framework in FRAMEWORKS if framework.name == name)
+
+
+def find_framework(array: Array) -> Framework | None:
+    for framework in FRAMEWORKS:
+        if isinstance(array, framework.array_type):
+            return framework
+    for ancestor in type(array).__mro__:
+        name = _MODULES.get(ancestor.__module__.partition(".")[0])
+        if name and isinstance(array, framework_named(name).array_type):
+            return framework_named(name)
+    return None
+
+
+def framework_of(array: Array) -> Framework:
+    framework = find_framework(array)
+    assert framework is not None, "arrays go through `accept` first"
+    return framework

@@ -1,0 +1,73 @@
+"""NumPy arrays, with ml_dtypes for bfloat16 and FP8."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+
+from .._kernels.buffers import HOST, Buffer, Shape
+from .._kernels.formats import FP8_LARGEST, ITEM_SIZE
+from .._primitives.backend import Array
+from .base import FRAMEWORKS, Framework, framework_named
+
+ALIGNMENT = 64  # a cache line, and what JAX needs to adopt a buffer
+WORTH_ALIGNING = 1 << 16
+
+
+@functools.cache
+def dtype_named(format: str) -> np.dtype[Any]:
+    is_extension = format == "bfloat16" or format in FP8_LARGEST
+    return np.dtype(getattr(importlib.import_module("ml_dtypes"), format) if is_extension else format)
+
+
+@functools.cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
+
+
+def aligned_bytes(size: int) -> Array:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    skipped = -memory.ctypes.data % ALIGNMENT
+    return memory[skipped : skipped + size]
+
+
+class NumPy(Framework):
+    name = "numpy"
+    array_type = np.ndarray
+
+    def format_of(self, array: Array) -> str:
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            return "of a masked array: fill it or compress it first"
+        return name_of(array.dtype)
+
+    def plain(self, array: Array) -> Array:
+        if array.dtype.isnative:
+            return array
+        copy = array.astype(array.dtype.newbyteorder("="))
+        copy.flags.writeable = array.flags.writeable
+        return copy
+
+    def view(self, array: Array) -> Buffer:
+        array = self.plain(array)
+        flags = array.flags
+        steps = None if flags.c_contiguous else array.strides
+        return Buffer(array.ctypes.data, array.shape, steps, name_of(array.dtype), HOST, array, flags.writeable)
+
+    def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
+        array = np.empty(shape, dtype_named(format))
+        if array.nbytes >= WORTH_ALIGNING:  # A row that straddles cache lines costs one more to read.
+            array = aligned_bytes(array.size * ITEM_SIZE[format]).view(array.dtype).reshape(shape)
+        return Buffer(array.ctypes.data, shape, None, format, HOST, array)
+
+    def device_of(self, array: Array) -> Any:
+        return "cpu"
+
+    def on(self, ordinal: int) -> Framework:
+        return self if ordinal == HOST else framework_named("numba")
+
+
+NUMPY = NumPy()
+FRAMEWORKS.append(NUMPY)

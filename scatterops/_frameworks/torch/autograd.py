@@ -1,0 +1,66 @@
+"""The rules of `derivatives` as one autograd function, for reverse and forward mode and every torch.func level."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..._primitives.backend import Array
+from ..._primitives.derivatives import Rule
+from ..._primitives.primitive import Spec
+from ..base import framework_of
+from . import internals
+from .tensors import FORMATS
+
+_LEADING = 3  # the arguments of `forward` before the arrays
+
+
+def spec_of(tensor: Array) -> Spec | None:
+    return None if tensor is None else Spec(tuple(tensor.shape), FORMATS[tensor.dtype])
+
+
+def _rule(ctx: Any, saved: Sequence[Array], incoming: Sequence[Array]) -> Rule:
+    lead = next(tensor for tensor in incoming if tensor is not None)
+    backend = framework_of(lead).backend(*incoming, *saved)
+    return ctx.rule(backend, ctx.specs, saved[: len(ctx.specs)], ctx.options, saved[len(ctx.specs) :])
+
+
+class ScatterOps(internals.SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, rule: type[Rule], options: Sequence[Any], run: Callable[..., Any], *arrays: Array) -> Any:
+        outputs = run(arrays)
+        ctx.rule, ctx.options, ctx.specs, ctx.extras = (
+            rule,
+            options,
+            [spec_of(array) for array in arrays],
+            len(outputs) - 1,
+        )
+        kept_arrays, kept_outputs = list(arrays), list(outputs)
+        rule.forget(kept_arrays, kept_outputs, options)
+        ctx.save_for_backward(*kept_arrays, *kept_outputs)
+        ctx.save_for_forward(*kept_arrays, *kept_outputs)
+        ctx.mark_non_differentiable(*outputs[1:])
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Array, *_: Array) -> Any:
+        needs = ctx.needs_input_grad[_LEADING:]
+        found = [] if gradient is None else _rule(ctx, ctx.saved_tensors, [gradient]).backward(gradient, needs)
+        return (*[None] * _LEADING, *found, *[None] * (len(needs) - len(found)))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Array) -> Any:
+        with internals.forward_mode(True):  # Or jacfwd(jacfwd(f)) is silently wrong.
+            saved = [None if tensor is None else internals.primal(tensor) for tensor in ctx.saved_tensors]
+            tangent = _rule(ctx, saved, tangents[_LEADING:]).forward(tangents[_LEADING:])
+        return (tangent, *[None] * ctx.extras)
+
+
+def needs_derivatives(arrays: Sequence[Array]) -> bool:
+    tensors = [array for array in arrays if array is not None and (array.is_floating_point() or array.is_complex())]
+    return any(
+        (tensor.requires_grad and torch.is_grad_enabled()) or internals.has_tangent(tensor) for tensor in tensors
+    )

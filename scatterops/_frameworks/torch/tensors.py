@@ -1,0 +1,111 @@
+"""Real torch tensors as buffers: their memory, their allocator and their stream."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._kernels.buffers import HOST, Buffer, Shape
+from ..._kernels.cpu.device import advise_huge_pages
+from ..._kernels.formats import ITEM_SIZE
+from ..._primitives.backend import Array
+from ..._primitives.derivatives import Calculus
+from ..base import Framework
+from . import internals
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
+FORMATS = {dtype: name for name, dtype in DTYPES.items()}
+_CPU = torch.device("cpu")
+
+
+class TorchCalculus(Calculus):
+    xp = torch
+
+    def cast(self, array: Array, format: str) -> Array:
+        return array.to(DTYPES[format])
+
+    def sigmoid(self, array: Array) -> Array:
+        return torch.sigmoid(array)
+
+    def needs_gradient(self, array: Array) -> bool:
+        return isinstance(array, torch.Tensor) and array.requires_grad and torch.is_grad_enabled()
+
+    def untraced(self, array: Array) -> contextlib.AbstractContextManager[Any]:
+        if torch.compiler.is_dynamo_compiling() or not internals.is_plain(array):
+            return contextlib.nullcontext()
+        is_watched = internals.is_transforming() or torch.is_inference_mode_enabled()
+        return internals.outside_transforms() if is_watched else contextlib.nullcontext()
+
+
+class Tensors(Framework, TorchCalculus):
+    name = "torch"
+    array_type = torch.Tensor
+    call = internals.opaque(Framework.call)
+    end_of = internals.opaque(Framework.end_of)
+    is_ascending = internals.opaque(Framework.is_ascending)
+
+    @property
+    def reproducible(self) -> bool:  # type: ignore[override]
+        return torch.are_deterministic_algorithms_enabled()
+
+    def format_of(self, array: Array) -> str:
+        if array.layout != torch.strided or array.is_nested:
+            return "of a sparse or nested tensor"
+        return FORMATS.get(array.dtype) or str(array.dtype)
+
+    def plain(self, array: Array) -> Array:
+        return array.resolve_conj().resolve_neg() if array.is_neg() or array.is_conj() else array
+
+    def view(self, array: Array) -> Buffer:
+        array = self.plain(array)
+        address, format = array.data_ptr(), FORMATS[array.dtype]
+        if not address and array.numel():
+            if not internals.is_lazy_zero(array):
+                raise ValueError("a tensor has no memory: its storage was freed, or it is on the meta device")
+            return self.view(torch.zeros(array.shape, dtype=array.dtype, device=array.device))
+        steps = None if array.is_contiguous() else tuple(step * ITEM_SIZE[format] for step in array.stride())
+        return Buffer(address, tuple(array.shape), steps, format, array.get_device(), array)
+
+    def view_for_other(self, array: Array, name: str) -> Buffer:
+        if self.needs_gradient(array):
+            raise TypeError(f"{name} requires a gradient, so the first argument must be a torch tensor too")
+        if not internals.is_plain(array):
+            raise ValueError(
+                f"{name} is on {array.device} or is being traced, so the first argument must be a tensor like it"
+            )
+        return self.view(array)
+
+    def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
+        tensor = torch.empty(
+            shape, dtype=DTYPES[format], device=_CPU if ordinal == HOST else torch.device("cuda", ordinal)
+        )
+        address = tensor.data_ptr()
+        if ordinal == HOST:
+            advise_huge_pages(address, tensor.nbytes)
+        return Buffer(address, shape, None, format, ordinal, tensor)
+
+    def reads_at_once(self, array: Array) -> bool:
+        return array.is_cpu
+
+    def stream_of(self, array: Array) -> int:
+        return torch.cuda.current_stream(array.get_device()).cuda_stream
+
+    def will_write(self, array: Array) -> None:
+        """Autograd must learn of the write, in case it saved the tensor."""
+        torch.autograd.graph.increment_version(array)
+
+    def scalar(self, number: float, format: str, like: Array) -> Array:
+        return torch.full((), number, dtype=DTYPES[format], device=like.device)
+
+    def move(self, array: Array, device: Any) -> Array:
+        return array.to(device)
+
+    def marker(self, array: Array) -> Any:
+        """A tensor, so that `torch.load`'s `map_location` applies."""
+        return array.new_empty(1).zero_()
+
+    def restore(self, bits: np.ndarray, marker: Any) -> Array:
+        return torch.tensor(bits, device=marker.device)

@@ -1,0 +1,1 @@
+"""Kernels and their launchers. They see addresses, sizes and strides, never an array library."""

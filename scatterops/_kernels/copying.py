@@ -1,0 +1,41 @@
+"""A copy between any two layouts, for both devices."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .buffers import Buffer
+from .target import Extent, Tile, target
+from .values import Value
+
+
+class Axis(NamedTuple):
+    size: Any
+    source_stride: Any
+    out_stride: Any
+
+
+def merge_axes(source: Buffer, out: Buffer) -> list[Axis]:
+    """The fewest axes that describe both layouts."""
+    axes: list[Axis] = []
+    for axis in map(Axis, out.shape, source.strides, out.strides):
+        if axis.size == 1:
+            continue
+        if axes and axes[-1][1:] == (axis.size * axis.source_stride, axis.size * axis.out_stride):
+            axis = axis._replace(size=axes.pop().size * axis.size)
+        axes.append(axis)
+    return axes
+
+
+def copy_strided(
+    source: Value, out: Value, outer: list[Axis], inner: Axis, extent: Extent, tile: Tile, kind: str, repeats: bool
+) -> None:
+    """`repeats` says that the source has one item for the whole inner axis."""
+    for number, row in target().rows(extent.edges, extent, tile):
+        source_row, out_row, rest = source, out, number
+        for depth, axis in reversed(list(enumerate(outer))):
+            rest, position = divmod(rest, axis.size) if depth else (rest, rest)
+            source_row, out_row = source_row + position * axis.source_stride, out_row + position * axis.out_stride
+        for place in row.places():
+            value = target().load(source_row + place.column * inner.source_stride, kind, 1 if repeats else tile.lanes)
+            target().store(out_row + place.column * inner.out_stride, value.spread(tile.lanes))

@@ -1,0 +1,1 @@
+"""Vectorised, prefetching, parallel kernels for the CPU."""

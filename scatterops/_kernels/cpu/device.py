@@ -1,0 +1,145 @@
+"""Plans and launches the CPU's kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arguments import pack
+from ..buffers import Buffer
+from ..device import Device, Kernel
+from ..faults import RECORD_WORDS, raise_fault
+from ..formats import ITEM_SIZE
+from ..merge_path import Chunks
+from ..reducers import REDUCERS
+from ..reductions import Reduction, Segments, States
+from ..tables import Table
+from ..target import Extent, Tile
+from ..values import F32, F64, I64
+from . import sorting, threads, unsorted
+from .compiler import compiled, vector_bytes
+from .segments import reduce_segments
+from .target import ZEROED_WORDS
+
+ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
+CLAIMS_FOR_A_THREAD = 32
+UNROLLED_VECTORS = 16
+CHUNK_NUMBERS = 65536
+SHORTEST_CHUNK, LONGEST_CHUNK, MOST_CHUNKS = 64, 4096, 4096
+HUGE_PAGE = 2 << 20
+SMALL_SCRATCH = ctypes.c_char * 8192
+NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul"})
+
+
+@functools.cache
+def _job_layout(words: int) -> tuple[Any, struct.Struct]:
+    return ctypes.c_int64 * (ZEROED_WORDS + words), struct.Struct(f"{words}q")
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """Page faults dominate a large output. NumPy asks for huge pages itself, but torch does not."""
+    if sys.platform == "linux" and size >= 2 * HUGE_PAGE:
+        skipped = -address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int) -> Tile:
+    lanes = min(most_lanes, vector_bytes() // ITEM_SIZE[work], 1 << (max(width, 1).bit_length() - 1))
+    vectors = -(-width // lanes)
+    budget = max(UNROLLED_VECTORS // cost, 1)
+    if heads * vectors <= budget:
+        return Tile(lanes, heads, vectors)
+    return Tile(lanes, int(heads == 1), vectors if vectors <= budget else 0)
+
+
+class HostDevice(Device):
+    def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
+        words = [threads.YIELD_ADDRESS, 1]
+        function = compiled(kernel, pack(arguments, words))
+        job_type, layout = _job_layout(len(words))
+        if items >= 2 * ITEMS_FOR_A_THREAD and (count := threads.thread_count()) > 1:
+            # libgomp replaces its threads when the size of the team changes, so it is all of them or one.
+            job = job_type()
+            layout.pack_into(job, 8 * ZEROED_WORDS, words[0], count * CLAIMS_FOR_A_THREAD, *words[2:])
+            threads.run(function, job, count, self.held)
+            if not job[0]:
+                return
+            # One thread alone finds the first fault, so that the message is the same on every run.
+        job = job_type()
+        layout.pack_into(job, 8 * ZEROED_WORDS, *words)
+        function.call(job)
+        if job[0]:
+            raise_fault(job[:RECORD_WORDS])
+
+    def launch_teams(self, kernel: Kernel, items: int, *arguments: Any) -> None:
+        self.launch(kernel, items * ITEMS_FOR_A_THREAD // 8, *arguments)
+
+    def scratch(self, size: int) -> int:
+        if size > ctypes.sizeof(SMALL_SCRATCH):
+            return super().scratch(size)
+        memory = SMALL_SCRATCH()
+        self.held.append(memory)
+        return ctypes.addressof(memory)
+
+    def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
+        return _tile(extent.heads, extent.width, work, cost, most_lanes)
+
+    def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
+        tile = _tile(extent.heads, extent.width, reduction.message.work, REDUCERS[reduction.reducer].cost, 16)
+        items = extent.edges + extent.groups
+        length = min(max(CHUNK_NUMBERS // (extent.heads * extent.width), SHORTEST_CHUNK), LONGEST_CHUNK)
+        length = max(length, items // MOST_CHUNKS)
+        count = -(-items // length)
+        row_bytes = reduction.state_bytes(extent, tile)
+        cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
+        carries = States((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
+        chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
+        self.launch_rows(reduce_segments, items, extent, tile, reduction, segments, chunks, extent, tile, check)
+
+    def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
+        is_small = (extent.edges + extent.groups) * extent.width <= ITEMS_FOR_A_THREAD
+        if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= 4 or is_small):
+            return False
+        message = reduction.message
+        if message.work == F32 and reduction.reducer in ("sum", "mean"):  # A long float32 sum would stall.
+            message = message._replace(work=F64)
+            reduction = Reduction(message, *reduction[1:])
+        reducer = REDUCERS[reduction.reducer]
+        tile = _tile(extent.heads, extent.width, message.work, 4 * reducer.cost, 16)
+        slices = min(extent.edges // max(4 * extent.groups, 2 * ITEMS_FOR_A_THREAD) // extent.batches, 16) or 1
+        row_bytes = reduction.state_bytes(extent, tile) + unsorted.COUNT_BYTES * reducer.needs_count
+        states = States(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)
+        arguments = reduction, keys, states, slices, extent, tile, check
+        self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)
+        return True
+
+    def find_offsets(self, keys: Table, offsets: Table, edges: int, groups: int, check: bool) -> None:
+        self.launch(sorting.find_offsets, edges + groups, keys, offsets, edges, groups, check)
+
+    def sort(self, keys: Table, offsets: Table, order: Table, edges: int, groups: int, check: bool) -> None:
+        slices = min(threads.thread_count(), 2 * edges // (groups + 1), edges // ITEMS_FOR_A_THREAD) or 1
+        cursors, totals = self.column(slices * (groups + 1), order.format), self.column(slices, I64)
+        arguments = keys, offsets, order, cursors, totals, [edges, groups, slices], check
+        self.launch(sorting.counting_sort, edges if slices > 1 else 0, *arguments)
+
+    def largest(self, index: Buffer) -> int:
+        return int(index.as_numpy().max())
+
+    def to_host(self, buffer: Buffer) -> np.ndarray:
+        return buffer.as_numpy()
+
+    def from_host(self, bits: np.ndarray, out: Buffer) -> None:
+        out.as_numpy()[...] = bits

@@ -1,0 +1,82 @@
+"""The CPU's traversal of edges in group order."""
+
+from __future__ import annotations
+
+from ..control import Variables, branch, loop
+from ..edgewise import prefetch
+from ..formats import ITEM_SIZE
+from ..merge_path import Chunks, find_cuts, finish_split_groups
+from ..reducers import State
+from ..reductions import Reduction, Segments, States
+from ..tables import EDGE, FEATURE, SOURCE
+from ..target import Extent, Place, Tile
+from ..values import Value, clamp, maximum, minimum, select
+from .target import HostRow, host
+
+BYTES_AHEAD = 4096
+
+
+class _Accumulator:
+    """The state of one output row: in registers if its loops are unrolled, and otherwise in a row of scratch."""
+
+    def __init__(self, reduction: Reduction, tile: Tile, scratch: States, scratch_row: Value) -> None:
+        self.reduction, self.scratch, self.scratch_row = reduction, scratch, scratch_row
+        self.registers = [Variables(reduction.identity(tile.lanes)) for _ in range(tile.heads * tile.vectors)]
+
+    def __getitem__(self, place: Place) -> State:
+        if self.registers:
+            return self.registers[place.slot].get()
+        return self.scratch.load(self.reduction, place, self.scratch_row)
+
+    def __setitem__(self, place: Place, state: State) -> None:
+        if self.registers:
+            self.registers[place.slot].set(state)
+        else:
+            self.scratch.store(place, self.scratch_row, state)
+
+
+def reduce_segments(
+    reduction: Reduction, segments: Segments, chunks: Chunks, extent: Extent, tile: Tile, check: bool
+) -> None:
+    find_cuts(segments.offsets, chunks, extent, check)
+    for task in host().each(extent.batches * chunks.count):
+        batch, chunk = divmod(task, chunks.count)
+        _reduce_chunk(reduction, segments, chunks, chunk, HostRow(batch, extent, tile))
+    finish_split_groups(reduction, segments.offsets, chunks, extent, tile, 1)
+
+
+def _reduce_chunk(reduction: Reduction, segments: Segments, chunks: Chunks, chunk: Value, row: HostRow) -> None:
+    offsets, extent = segments.offsets, row.extent
+    first, begin = chunks.start(chunk, offsets, extent)
+    last, end = chunks.start(chunk + 1, offsets, extent)
+    head, tail = chunks.head(row.batch, chunk), chunks.tail(row.batch, chunk)
+    state = _Accumulator(reduction, row.tile, chunks.carries, tail)
+    for group in loop(first, minimum(last + 1, extent.groups)):
+        low, high = offsets[group], offsets[group + 1]
+        _accumulate(reduction, segments, row, state, group, maximum(low, begin), minimum(high, end))
+        with branch((low >= begin) & (group < last), likely=True) as (whole, split):
+            with whole:
+                for place in row.places():
+                    reduction.finish(state[place], place, group, high - low, extent.edges)
+            with split:
+                for place in row.places():
+                    chunks.carries.store(place, select(group < last, head, tail), state[place])
+
+
+def _accumulate(
+    reduction: Reduction, segments: Segments, row: HostRow, state: _Accumulator, group: Value, begin: Value, end: Value
+) -> None:
+    extent, tile, tables = row.extent, row.tile, reduction.message.tables
+    row_bytes = extent.heads * extent.width * ITEM_SIZE[tables[0].format]
+    distance = clamp(BYTES_AHEAD // row_bytes, 2, 32)
+    scattered = [t for t in tables if t.role == SOURCE or (t.role == EDGE and segments.order is not None)]
+    streamed = [t for t in tables if t.role == EDGE and t not in scattered and t.per == FEATURE and tile.lanes >= 8]
+    for place in row.places():
+        state[place] = reduction.identity(tile.lanes)
+    for position in loop(begin, end):
+        edge = segments.edge_at(position, group)
+        ahead = position + distance
+        later = segments.edge_at(minimum(ahead, extent.edges - 1) if scattered else ahead)
+        for place in row.places():
+            prefetch(scattered + streamed, place, later, tile)
+            state[place] = reduction.step(state[place], place, edge)

@@ -1,0 +1,189 @@
+"""The CPU as a kernel sees it.
+
+Every thread runs the whole kernel on one shared block of words, the job. Each parallel loop is a phase:
+threads claim its tasks, and wait at its end until all are done. A waiting thread only ever waits for a
+running one, so any number of threads may join, early or late.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from llvmlite import ir
+
+from ..control import Variable, loop, repeat, when
+from ..faults import RECORD_WORDS
+from ..formats import round_to_small_float
+from ..target import Extent, Place, Row, Target, Team, Tile, target
+from ..values import (
+    BITS,
+    BOOL,
+    F32,
+    I32,
+    I64,
+    U16,
+    U32,
+    Value,
+    as_value,
+    builder,
+    call,
+    constant,
+    ir_type,
+    maximum,
+    minimum,
+    select,
+)
+
+MOST_PHASES = 6
+# The job starts with the fault record and two counters for each phase. Then come the address of the
+# system's yield function, how many claims to cut a phase into, and the kernel's arguments.
+ZEROED_WORDS = RECORD_WORDS + 2 * MOST_PHASES
+YIELD_WORD, CLAIMS_WORD, FIRST_ARGUMENT = range(ZEROED_WORDS, ZEROED_WORDS + 3)
+
+
+class HostRow(Row):
+    def __init__(self, batch: Any, extent: Extent, tile: Tile) -> None:
+        self.batch, self.extent, self.tile = batch, extent, tile
+
+    def heads(self) -> Iterable[Any]:
+        return range(self.tile.heads) if self.tile.heads else loop(0, self.extent.heads)
+
+    def places_in(self, head: Any) -> Iterator[Place]:
+        lanes, width = self.tile.lanes, self.extent.width
+        vectors = self.tile.vectors_in(width)
+        numbers: Iterable[Any] = range(vectors) if self.tile.vectors else loop(0, vectors)
+        for number in numbers:
+            column = number * lanes
+            if lanes > 1 and not (self.tile.vectors and (number + 1 < vectors or vectors == 1)):
+                column = width - lanes if self.tile.vectors else minimum(column, width - lanes)
+            repeated = number * lanes - column
+            yield Place(self.batch, head, head * width + column, lanes, head * vectors + number, repeated)
+
+    def total(self, value: Value) -> Value:
+        return value
+
+    def is_leader(self) -> Value:
+        return constant(True, BOOL)
+
+
+def _pointer(address: Value, kind: ir.Type) -> ir.Value:
+    return builder().inttoptr(address.node, kind.as_pointer())
+
+
+class HostTarget(Target):
+    run_length = 4096
+
+    def __init__(self, job: Value, converts_half: bool) -> None:
+        self.job = job
+        self.converts_half = converts_half
+        self.phases = 0
+
+    def word(self, number: int) -> Value:
+        return self.load(self.job + 8 * number, I64)
+
+    def _shared_word(self, number: int) -> ir.Value:
+        return _pointer(self.job + 8 * number, ir_type(I64))
+
+    def _read_shared(self, number: int) -> Value:
+        return Value(builder().load_atomic(self._shared_word(number), "acquire", 8), I64)
+
+    def _add_shared(self, number: int, amount: Value) -> Value:
+        return Value(builder().atomic_rmw("add", self._shared_word(number), amount.node, "acq_rel"), I64)
+
+    def load(self, address: Value, kind: str, lanes: int = 1) -> Value:
+        return Value(builder().load(_pointer(address, ir_type(kind, lanes)), align=1), kind)
+
+    def store(self, address: Value, value: Value) -> None:
+        builder().store(value.node, _pointer(address, value.node.type), align=1)
+
+    def prefetch(self, address: Value) -> None:
+        read, keep_in_all_levels, data = (constant(flag, I32) for flag in (0, 3, 1))
+        call("llvm.prefetch.p0", None, Value(_pointer(address, ir_type(I32)), I64), read, keep_in_all_levels, data)
+
+    def ranges(self, count: Any, most: Any = None) -> Iterator[tuple[Value, Value]]:
+        """A phase: the ranges of 0..count that this thread claims. After a fault, later phases do nothing."""
+        assert self.phases < MOST_PHASES
+        claimed, done = RECORD_WORDS + 2 * self.phases, RECORD_WORDS + 2 * self.phases + 1
+        self.phases += 1
+        count = as_value(count)
+        length = count // self.word(CLAIMS_WORD) + 1
+        length = length if most is None else minimum(length, most)
+        begin = Variable(self._add_shared(claimed, length))
+        for _ in repeat(lambda: begin.get() < count):
+            end = minimum(begin.get() + length, count)
+            with when(self._read_shared(0) == 0):
+                yield begin.get(), end
+            self._add_shared(done, end - begin.get())
+            begin.set(self._add_shared(claimed, length))
+        for _ in repeat(lambda: self._read_shared(done) < count):
+            builder().call(_pointer(self.word(YIELD_WORD), ir.FunctionType(ir_type(I32), [])), [])
+
+    def each(self, count: Any) -> Iterator[Value]:
+        for begin, end in self.ranges(count):
+            yield from loop(begin, end)
+
+    def each_by_team(self, count: Any) -> Iterator[tuple[Value, Team]]:
+        for item, _ in self.ranges(count, most=1):
+            yield item, Team()
+
+    def rows(self, count: Any, extent: Extent, tile: Tile) -> Iterator[tuple[Value, Row]]:
+        for begin, end in self.ranges(extent.batches * count):
+            for batch in loop(begin // count, (end - 1) // count + 1):
+                for row in loop(maximum(begin - batch * count, 0), minimum(end - batch * count, count)):
+                    yield row, HostRow(batch, extent, tile)
+
+    def report(self, fault: Any, position: Any, value: Any, limit: Any) -> None:
+        claim = builder().cmpxchg(self._shared_word(0), as_value(0).node, as_value(fault).node, "seq_cst")
+        with when(Value(builder().extract_value(claim, 1), BOOL)):
+            for number, word in enumerate((position, value, limit), start=1):
+                self.store(self.job + 8 * number, as_value(word))
+
+    def from_half(self, bits: Value) -> Value:
+        if self.converts_half:
+            half = builder().bitcast(bits.node, _half_type(bits.lanes))
+            return Value(builder().fpext(half, ir_type(F32, bits.lanes)), F32)
+        rebias = (127 - 15) << 23
+        shifted = (bits.to(U32) & 0x7FFF) << 13
+        normal = shifted + select(shifted >= 31 << 23, constant(2 * rebias, U32), rebias)
+        subnormal = ((shifted + (rebias + (1 << 23))).view(F32) - 2.0**-14).view(U32)
+        return (select(shifted < 1 << 23, subnormal, normal) | (bits.to(U32) >> 15 << 31)).view(F32)
+
+    def to_half(self, value: Value) -> Value:
+        if self.converts_half:
+            half = builder().fptrunc(value.node, _half_type(value.lanes))
+            return Value(builder().bitcast(half, ir_type(U16, value.lanes)), U16)
+        return round_to_small_float(value, 5, 10, overflow=0x7C00).to(U16)
+
+    def exp(self, value: Value) -> Value:
+        if value.kind != F32:
+            return self.math("exp", value)
+        # exp(x) = 2^n exp(r), with n = round(x / ln 2). Adding 1.5 * 2^23 leaves n in the low bits.
+        rounder, ln2_high = 1.5 * 2**23, 0.693359375
+        rounded = value * (1 / math.log(2)) + rounder
+        power = rounded - rounder
+        rest = (value - power * ln2_high) - power * (math.log(2) - ln2_high)
+        # The Taylor series to the seventh power, in pairs of terms, which shortens the chain of dependencies.
+        square = rest * rest
+        pairs = [rest * (1 / math.factorial(n + 1)) + 1 / math.factorial(n) for n in (2, 4, 6)]
+        series = (rest + square * (pairs[0] + square * (pairs[1] + square * pairs[2]))) + 1
+        scale = ((rounded.view(I32) + 127) << 23).view(F32)
+        return select(value < -87.5, 0, series * scale)
+
+    def math(self, name: str, value: Value) -> Value:
+        suffix = f"f{BITS[value.kind]}" if value.lanes == 1 else f"v{value.lanes}f{BITS[value.kind]}"
+        return call(f"llvm.{name}.{suffix}", value.kind, value, lanes=value.lanes)
+
+    def rounded_product(self, a: Value, b: Value) -> Value:
+        return a * b
+
+
+def _half_type(lanes: int) -> ir.Type:
+    return ir.HalfType() if lanes == 1 else ir.VectorType(ir.HalfType(), lanes)
+
+
+def host() -> HostTarget:
+    current = target()
+    assert isinstance(current, HostTarget)
+    return current

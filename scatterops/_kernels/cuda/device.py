@@ -1,0 +1,222 @@
+"""Plans CUDA's kernels, and launches them through the driver on the caller's stream."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from .. import merge_path
+from ..arguments import pack
+from ..buffers import Buffer
+from ..device import Allocate, Device, Kernel
+from ..formats import FORMATS, ITEM_SIZE, position_format
+from ..reducers import REDUCERS, Extreme
+from ..reductions import Reduction, Segments, States
+from ..tables import FEATURE, Table
+from ..target import Extent, Tile
+from ..values import F32, I64, U64, is_float
+from . import atomics, sorting
+from .driver import checked, gpu_at, order_streams
+from .ptx import WARP
+from .segments import LONGEST_CHUNK, reduce_segments
+from .target import BLOCK, TEAM_BLOCK, WIDEST_ACCESS
+
+DEFAULT_STREAM = 1  # the legacy one, by the name that the driver, DLPack and the array interface share
+MOST_BLOCKS = 1 << 16  # beyond this, threads take several items
+MOST_WORDS = 512  # the driver's 4 KB of parameters
+ENOUGH_WARPS = 4096  # a smaller problem gets shorter chunks, to fill the device
+NARROW = 8
+
+
+class _Parameters(threading.local):
+    def __init__(self) -> None:
+        self.words = (ctypes.c_int64 * MOST_WORDS)()
+        first = ctypes.addressof(self.words)
+        self.pointers = (ctypes.c_int64 * MOST_WORDS)(*range(first, first + 8 * MOST_WORDS, 8))
+
+
+_parameters = _Parameters()
+
+
+class CudaDevice(Device):
+    def __init__(self, ordinal: int, allocate: Allocate, stream: int, reproducible: bool = False) -> None:
+        super().__init__(ordinal, allocate)
+        self.gpu = gpu_at(ordinal)
+        self.stream = stream or DEFAULT_STREAM
+        self.reproducible = reproducible
+        self.other_streams: set[int] = set()
+        self.borrows = False
+        if self.gpu.record[0]:
+            self.gpu.synchronize()
+        if self.gpu.borrowed:
+            self.gpu.return_borrowed()
+        self.gpu.push()
+
+    def share(self, stream: int, keep_alive: bool = False) -> None:
+        self.borrows |= keep_alive
+        stream = stream or DEFAULT_STREAM
+        if stream != self.stream and stream not in self.other_streams:
+            self.other_streams.add(stream)
+            order_streams(stream, self.stream)
+
+    def close(self) -> None:
+        try:
+            # Their owners may read, overwrite or free the shared arrays next.
+            for stream in self.other_streams:
+                order_streams(self.stream, stream)
+            if self.borrows:
+                self.gpu.borrow(self.held, self.stream)
+        finally:
+            self.gpu.pop()
+
+    def _launch(self, kernel: Kernel, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+        if not blocks:
+            return
+        words = [self.gpu.record_address]
+        function = self.gpu.function(kernel, pack(arguments, words), len(words))
+        _parameters.words[: len(words)] = words
+        pointers = ctypes.addressof(_parameters.pointers)
+        checked(
+            driver.cuLaunchKernel(function, min(blocks, MOST_BLOCKS), 1, 1, threads, 1, 1, 0, self.stream, pointers, 0)
+        )
+
+    def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
+        self._launch(kernel, -(-items // BLOCK), BLOCK, arguments)
+
+    def launch_teams(self, kernel: Kernel, items: int, *arguments: Any) -> None:
+        self._launch(kernel, items, TEAM_BLOCK, arguments)
+
+    def items_in_head(self, extent: Extent, tile: Tile) -> int:
+        return tile.team
+
+    def is_aligned(self, buffer: Buffer) -> bool:
+        return math.gcd(buffer.address, *(buffer.steps or ())) % ITEM_SIZE[buffer.format] == 0
+
+    def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
+        lanes = math.gcd(extent.width, WIDEST_ACCESS // ITEM_SIZE[tables[0].format], most_lanes, 16 if cost == 1 else 8)
+        for table in tables:
+            alignment = math.gcd(
+                WIDEST_ACCESS, table.address, table.row_stride, table.batch_stride * (extent.batches > 1)
+            )
+            if table.per == FEATURE and alignment < WIDEST_ACCESS:
+                lanes = min(lanes, alignment // ITEM_SIZE[table.format])
+        return Tile(lanes, int(extent.heads == 1), 0, _team(extent.width // lanes))
+
+    def _reduction_tile(self, reduction: Reduction, extent: Extent, most_lanes: int = 16) -> Tile:
+        tables = [*reduction.message.tables, *reduction.outputs]
+        most_lanes = min(most_lanes, 64 // ITEM_SIZE[reduction.message.work])
+        return self.tile(extent, tables, reduction.message.work, REDUCERS[reduction.reducer].cost, most_lanes)
+
+    def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
+        tile = self._reduction_tile(reduction, extent)
+        vectors = extent.heads * extent.width // tile.lanes
+        across_heads = tile._replace(team=_team(vectors))
+        strips = extent.batches * -(-vectors // across_heads.team)
+        items = extent.edges + extent.groups
+        length = WARP * min(max(items * strips // (ENOUGH_WARPS * WARP), 2), LONGEST_CHUNK // WARP)
+        count = -(-items // length)
+
+        row_bytes = reduction.state_bytes(extent, tile)
+        carry_bytes = -(-2 * extent.batches * count * row_bytes // 8) * 8
+        carries = States(self.scratch(carry_bytes + 8 * (count + 1)), row_bytes)
+        chunks = merge_path.Chunks(count, length, Table(carries.address + carry_bytes, 0, 8, I64), carries)
+
+        self.launch(
+            merge_path.find_cuts, max(count, extent.groups * check) + 1, segments.offsets, chunks, extent, check
+        )
+        self.launch(reduce_segments, strips * count * WARP, reduction, segments, chunks, extent, across_heads)
+        span = 1
+        while 4 * span * merge_path.FAN_IN <= count:
+            runs = count // (span * merge_path.FAN_IN)
+            self.launch_rows(merge_path.merge_tails, runs, extent, tile, reduction, chunks, extent, tile, span)
+            span *= merge_path.FAN_IN
+        if count > 1:
+            arguments = reduction, segments.offsets, chunks, extent, tile, span
+            self.launch_rows(merge_path.finish_split_groups, count, extent, tile, *arguments)
+
+    def _zeros(self, extent: Extent, format: str) -> Table:
+        buffer = self.empty((extent.batches, extent.groups, extent.width), format)
+        checked(driver.cuMemsetD8Async(buffer.address, 0, buffer.size * ITEM_SIZE[format], self.stream))
+        return self.table(buffer, 1, 2)
+
+    def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
+        reducer, work = reduction.reducer, reduction.message.work
+        if reducer == "count" or (reducer in ("sum", "mean") and is_float(work) and not (stable or self.reproducible)):
+            self._add_atomically(reduction, keys, extent, check)
+            return True
+        if (
+            isinstance(REDUCERS[reducer], Extreme)
+            and work == F32
+            and extent.width < NARROW
+            and extent.edges < 2**32 - 1
+        ):
+            ranks, tile = self._zeros(extent, U64), self._reduction_tile(reduction, extent, most_lanes=1)
+            self.launch_rows(
+                atomics.rank_edges, extent.edges, extent, tile, reduction, keys, ranks, extent, tile, check
+            )
+            self.launch_rows(atomics.finish_ranks, extent.groups, extent, tile, reduction, ranks, extent, tile)
+            return True
+        return False
+
+    def _add_atomically(self, reduction: Reduction, keys: Table, extent: Extent, check: bool) -> None:
+        out, work = reduction.outputs[0], reduction.message.work
+        is_in_place = reduction.reducer == "sum" and out.format == work
+        sums = out if is_in_place else None if reduction.reducer == "count" else self._zeros(extent, work)
+        counts = None if reduction.reducer == "sum" else self._zeros(extent._replace(batches=1, width=1), I64)
+        tile = self._reduction_tile(reduction, extent)
+        if is_in_place and not reduction.joins:
+            self.launch_rows(atomics.clear, extent.groups, extent, tile, out, extent, tile)
+        self.launch_rows(
+            atomics.add_edges, extent.edges, extent, tile, reduction, keys, sums, counts, extent, tile, check
+        )
+        if not is_in_place:
+            self.launch_rows(atomics.finish_sums, extent.groups, extent, tile, reduction, sums, counts, extent, tile)
+
+    def find_offsets(self, keys: Table, offsets: Table, edges: int, groups: int, check: bool) -> None:
+        self.launch(sorting.find_offsets, max(edges * check, groups + 1), keys, offsets, edges, groups, check)
+
+    def sort(self, keys: Table, offsets: Table, order: Table, edges: int, groups: int, check: bool) -> None:
+        passes, runs = -(-max(groups.bit_length(), 1) // sorting.DIGIT_BITS), -(-edges // sorting.RUN)
+        starts, totals = self.column(sorting.DIGITS * runs, order.format), self.column(sorting.DIGITS, order.format)
+        key_copies = [self.column(edges, position_format(groups)) for _ in range(min(passes, 2))]
+        orders = [order, self.column(edges * (passes > 1), order.format)]
+        previous = None
+        for number in range(passes if edges else 0):
+            step = sorting.Pass(keys, edges, groups, number * sorting.DIGIT_BITS, runs, starts, totals)
+            keys, moved = key_copies[number % 2], orders[(passes - 1 - number) % 2]
+            self.launch(sorting.count_digits, runs * WARP, step, check and number == 0)
+            self.launch(sorting.scan_digits, sorting.DIGITS * WARP, step)
+            self.launch(sorting.move_by_digit, runs * WARP, step, previous, keys, moved)
+            previous = moved
+        self.find_offsets(keys, offsets, edges, groups, check=False)
+
+    def largest(self, index: Buffer) -> int:
+        ranked = self.empty((1,), U64)
+        checked(driver.cuMemsetD8Async(ranked.address, 0, 8, self.stream))
+        keys = self.table(index, 0, len(index.shape))
+        self.launch(sorting.find_largest, -(-index.size // 16), keys, index.size, self.table(ranked))
+        return int(self.to_host(ranked)[0]) - (0 if index.format == U64 else 2**63)
+
+    def to_host(self, buffer: Buffer) -> np.ndarray:
+        bits = np.empty(buffer.shape, FORMATS[buffer.format].stored)
+        if bits.size:
+            dense = buffer if buffer.steps is None else self.contiguous(buffer)
+            checked(driver.cuMemcpyDtoHAsync(bits.ctypes.data, dense.address, bits.nbytes, self.stream))
+            checked(driver.cuStreamSynchronize(self.stream))
+        return bits
+
+    def from_host(self, bits: np.ndarray, out: Buffer) -> None:
+        if bits.size:
+            dense = np.asarray(bits, order="C")
+            checked(driver.cuMemcpyHtoDAsync(out.address, dense.ctypes.data, dense.nbytes, self.stream))
+            checked(driver.cuStreamSynchronize(self.stream))
+
+
+def _team(vectors: int) -> int:
+    return min(WARP, 1 << (max(vectors, 1) - 1).bit_length())

@@ -1,0 +1,142 @@
+"""Where one call runs: its processor, its allocator and, on CUDA, its stream."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .buffers import Buffer, Shape
+from .copying import Axis, copy_strided, merge_axes
+from .edgewise import map_edges
+from .formats import ITEM_SIZE
+from .messages import Message
+from .reductions import Reduction, Segments
+from .tables import EDGE, FEATURE, HEAD, Table
+from .target import Extent, Tile
+
+Allocate = Callable[[Shape, str, int], Buffer]  # from a shape, a format and a device's ordinal
+Kernel = Callable[..., None]
+
+
+class Device(abc.ABC):
+    """Lives for one call, and keeps every buffer of that call alive until `close`."""
+
+    def __init__(self, ordinal: int, allocate: Allocate) -> None:
+        self.ordinal = ordinal
+        self.allocate = allocate
+        self.held: list[Any] = []
+
+    @abc.abstractmethod
+    def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
+        """Runs a kernel with threads enough for `items` vectors of work."""
+
+    @abc.abstractmethod
+    def launch_teams(self, kernel: Kernel, items: int, *arguments: Any) -> None:
+        """Runs a kernel that uses `each_by_team` over `items`."""
+
+    @abc.abstractmethod
+    def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
+        """How to cover rows of these tables, the first of which has the features. See `Reducer.cost`."""
+
+    @abc.abstractmethod
+    def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None: ...
+
+    @abc.abstractmethod
+    def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
+        """Reduces without a sort, and says so, where that is faster. `stable` demands the same bits on every run."""
+
+    @abc.abstractmethod
+    def find_offsets(self, keys: Table, offsets: Table, edges: int, groups: int, check: bool) -> None:
+        """Where each group starts in an ascending index."""
+
+    @abc.abstractmethod
+    def sort(self, keys: Table, offsets: Table, order: Table, edges: int, groups: int, check: bool) -> None:
+        """A stable sort. Edges with no group come after the last offset."""
+
+    @abc.abstractmethod
+    def largest(self, index: Buffer) -> int:
+        """The largest entry of an index that is not empty. This waits for the device."""
+
+    @abc.abstractmethod
+    def to_host(self, buffer: Buffer) -> np.ndarray:
+        """The stored bits. This waits for the device."""
+
+    @abc.abstractmethod
+    def from_host(self, bits: np.ndarray, out: Buffer) -> None: ...
+
+    def share(self, stream: int, keep_alive: bool = False) -> None:  # noqa: B027
+        """Orders this call with the stream of an array, before and after."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends the call."""
+
+    def is_aligned(self, buffer: Buffer) -> bool:
+        return True
+
+    def empty(self, shape: Shape, format: str) -> Buffer:
+        buffer = self.allocate(shape, format, self.ordinal)
+        self.held.append(buffer)
+        return buffer
+
+    def scratch(self, size: int) -> int:
+        """The address of `size` bytes."""
+        return self.empty((size,), "uint8").address
+
+    def column(self, count: int, format: str) -> Table:
+        """A 1-D table in scratch memory."""
+        return Table(self.scratch(count * ITEM_SIZE[format]), 0, ITEM_SIZE[format], format)
+
+    def table(self, buffer: Buffer, start: int = 0, stop: int = 1, role: str = EDGE, per: str = FEATURE) -> Table:
+        """`Buffer.fold`, from a copy where a kernel cannot read the layout."""
+        table = buffer.fold(start, stop, role, per) if self.is_aligned(buffer) else None
+        return table or self.table(self.contiguous(buffer), start, stop, role, per)
+
+    def contiguous(self, buffer: Buffer) -> Buffer:
+        copy = self.empty(buffer.shape, buffer.format)
+        self.copy(buffer, copy)
+        return copy
+
+    def copy(self, source: Buffer, out: Buffer) -> None:
+        if not out.size:
+            return
+        is_aligned = self.is_aligned(source) and self.is_aligned(out)
+        item = ITEM_SIZE[out.as_real().format] if is_aligned else 1
+        kind = f"uint{8 * item}"
+        outer = merge_axes(source.split_items(kind), out.split_items(kind))
+        inner = outer.pop() if len(outer) > 1 else Axis(1, item, item)
+        extent = Extent(1, math.prod(axis.size for axis in outer), 0, 1, inner.size)
+        # Vectors need adjacent items, and whatever alignment all the other strides leave.
+        strides = math.gcd(*(stride for axis in outer for stride in axis[1:]))
+        tables = [Table(out.address, 0, strides, kind), Table(source.address, 0, strides, kind)]
+        is_dense = inner.out_stride == item and inner.source_stride in (0, item)
+        tile = self.tile(extent, tables, kind, cost=16, most_lanes=16 if is_dense else 1)
+        arguments = source.address, out.address, outer, inner, extent, tile, kind, inner.source_stride == 0
+        self.launch_rows(copy_strided, extent.edges, extent, tile, *arguments)
+
+    def launch_rows(self, kernel: Kernel, rows: int, extent: Extent, tile: Tile, *arguments: Any) -> None:
+        """Runs a kernel that uses `Target.rows`."""
+        self.launch(kernel, extent.batches * rows * extent.heads * self.items_in_head(extent, tile), *arguments)
+
+    def items_in_head(self, extent: Extent, tile: Tile) -> int:
+        return tile.vectors_in(extent.width)
+
+    def map_edges(
+        self,
+        message: Message,
+        out: Table,
+        extent: Extent,
+        keys: Table | None = None,
+        sources: Table | None = None,
+        check: bool = False,
+        absent: float = 0.0,
+    ) -> None:
+        # A dot product's order of sums follows the lanes, so every CPU uses the same ones.
+        most_lanes = 16 if out.per != HEAD or self.ordinal >= 0 else 4 if ITEM_SIZE[message.work] == 8 else 8
+        tile = self.tile(extent, [*message.tables, out], message.work, 2, most_lanes)
+        self.launch_rows(
+            map_edges, extent.edges, extent, tile, message, out, keys, sources, extent, tile, check, absent
+        )

@@ -1,0 +1,118 @@
+"""Small kernels over indices and offsets, for both devices."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .control import Variable, loop, repeat, search, when
+from .faults import Fault, check_ascent, check_key, check_offset
+from .tables import Table
+from .target import Extent, Tile, target
+from .values import I64, Value, minimum, select
+
+NO_GROUP = -1
+
+
+class Span(NamedTuple):
+    """The axes along which an N-D index varies: `outer` before the reduced one, and `inner` after it."""
+
+    outer: Any
+    edges: Any
+    groups: Any
+    inner: Any
+
+
+def check_index(keys: Table, edges: Value, groups: Value, ascending: bool) -> None:
+    for edge in target().each(edges):
+        check_key(keys, edge, groups)
+        if ascending:
+            check_ascent(keys, edge, edge == 0, Fault.UNSORTED)
+
+
+def check_offsets(offsets: Table, span: Span) -> None:
+    for position in target().each(span.outer * (span.groups + 1)):
+        check_offset(offsets, position, position % (span.groups + 1) == 0, span.edges)
+
+
+def flatten_index(index: Table, keys: Table, span: Span, ascending: bool) -> None:
+    """Checks an N-D index, and numbers its groups as the rows of the folded output."""
+    for position in target().each(span.outer * span.edges * span.inner):
+        key = check_key(index, position, span.groups)
+        row, inner = divmod(position, span.inner)
+        outer, edge = divmod(row, span.edges)
+        if ascending:
+            check_ascent(index, position, edge == 0, Fault.UNSORTED)
+        keys[position] = select(key.below(span.groups), (outer * span.groups + key) * span.inner + inner, NO_GROUP)
+
+
+def expand_offsets(offsets: Table, keys: Table, span: Span) -> None:
+    """Gives each edge the number of its group."""
+    length = target().run_length
+    runs = (span.edges + (length - 1)) // length
+    for item in target().each(span.outer * runs):
+        outer, run = divmod(item, runs)
+        _expand_run(offsets, keys, span, outer, run * length, minimum((run + 1) * length, span.edges))
+
+
+def _expand_run(offsets: Table, keys: Table, span: Span, outer: Value, begin: Value, end: Value) -> None:
+    first = outer * (span.groups + 1)
+    passed = Variable(search(span.groups + 1, lambda entry: offsets[first + entry] <= begin))
+    position = Variable(begin)
+    for _ in repeat(lambda: position.get() < end):
+        group = passed.get() - 1
+        stop = select(group < span.groups, minimum(offsets[first + minimum(group + 1, span.groups)], end), end)
+        for edge in loop(position.get(), stop):
+            keys[outer * span.edges + edge] = select(group.below(span.groups), outer * span.groups + group, NO_GROUP)
+        position.set(select(stop > position.get(), stop, position.get()))
+        passed.add(1)
+
+
+def convert_positions(old: Table, new: Table, span: Span, extent: Extent, tile: Tile, flatten: bool) -> None:
+    """Between positions along the reduced axis and positions among the folded edges."""
+    for group, row in target().rows(extent.groups, extent, tile):
+        for place in row.places():
+            position = old.load(place, group).to(I64)
+            if flatten:
+                flat = (group // (span.groups * span.inner) * span.edges + position) * span.inner + group % span.inner
+                new.store(place, group, select(position.below(span.edges), flat, extent.edges))
+            else:
+                along = Variable(span.edges)
+                with when(position.below(extent.edges)):
+                    along.set(position // span.inner % span.edges)
+                new.store(place, group, along.get())
+
+
+def copy_index(index: Table, copy: Table, edges: Value, groups: Value) -> None:
+    for edge in target().each(edges):
+        key = check_key(index, edge, groups)
+        copy[edge] = select(key.below(groups), key, NO_GROUP)
+
+
+def copy_edges(ends: list[Table], copies: list[Table], edges: Value, nodes: list[Value]) -> None:
+    """An edge with a bad end loses both, so every later kernel skips it."""
+    for edge in target().each(edges):
+        source = check_key(ends[0], edge, nodes[0], Fault.SOURCE)
+        destination = check_key(ends[1], edge, nodes[1], Fault.TARGET)
+        is_valid = source.below(nodes[0]) & destination.below(nodes[1])
+        copies[0][edge] = select(is_valid, source, NO_GROUP)
+        copies[1][edge] = select(is_valid, destination, NO_GROUP)
+
+
+def permute(values: Table, order: Table, out: Table, count: Value) -> None:
+    for position in target().each(count):
+        out[position] = values[order[position]]
+
+
+def differences(offsets: Table, counts: Table, groups: Value) -> None:
+    for group in target().each(groups):
+        counts[group] = offsets[group + 1] - offsets[group]
+
+
+def count_up(out: Table, count: Value, step: Value) -> None:
+    for position in target().each(count):
+        out[position] = position * step
+
+
+def convert(values: Table, out: Table, count: Value) -> None:
+    for position in target().each(count):
+        out[position] = values[position]

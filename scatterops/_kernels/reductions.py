@@ -1,0 +1,83 @@
+"""A reduction as both devices' traversals take it: what to reduce, its partial states, and its outputs."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from .messages import Edge, Message
+from .reducers import REDUCERS, State
+from .tables import Table
+from .target import Extent, Place, Tile, target
+from .values import BITS, Value, constant, select
+
+
+class Segments(NamedTuple):
+    """Edges in group order: group g has positions `offsets[g]:offsets[g + 1]`."""
+
+    offsets: Table
+    order: Table | None = None  # each position's edge, unless they are the same
+    sources: Table | None = None  # each position's source node
+
+    def edge_at(self, position: Value, group: Any = None) -> Edge:
+        edge = position if self.order is None else self.order[position]
+        return Edge(edge, group, None if self.sources is None else self.sources[position])
+
+
+class Reduction(NamedTuple):
+    message: Message
+    reducer: str
+    outputs: list[Table]
+    joins: bool  # whether the first output's present value takes part
+    position: str  # the kind that holds an edge's number
+
+    def identity(self, lanes: int) -> State:
+        fields = REDUCERS[self.reducer].identity(self.message.work, self.position)
+        return tuple(constant(number, kind, lanes) for number, kind in fields)
+
+    def step(self, state: State, place: Place, edge: Edge, fetched: Any = ()) -> State:
+        return REDUCERS[self.reducer].step(state, self.message.value(place, edge, fetched), edge.id)
+
+    def merge(self, left: State, right: State) -> State:
+        return REDUCERS[self.reducer].merge(left, right)
+
+    def finish(self, state: State, place: Place, group: Any, count: Value, edges: Value) -> None:
+        start = self.outputs[0].load(place, group).to(self.message.work) if self.joins else None
+        results = REDUCERS[self.reducer].finish(state, count, start, edges)
+        for output, result in zip(self.outputs, results, strict=True):
+            if self.joins and isinstance(place.repeated, Value):  # Repeated lanes have joined already.
+                result = select(place.fresh(), result, output.load(place, group).to(result.kind))
+            output.store(place, group, result)
+
+    def state_bytes(self, extent: Extent, tile: Tile) -> int:
+        """The size of one row of `States`."""
+        slot = _slot_bytes(self.reducer, self.message.work, self.position) * tile.lanes
+        return slot * extent.heads * tile.vectors_in(extent.width)
+
+
+@functools.cache
+def _slot_bytes(reducer: str, work: str, position: str) -> int:
+    """Every field takes the room of the widest, which keeps all of them aligned."""
+    kinds = [kind for _, kind in REDUCERS[reducer].identity(work, position)]
+    return len(kinds) * max(BITS[kind] for kind in kinds) // 8
+
+
+class States(NamedTuple):
+    """Rows of partial states in scratch memory."""
+
+    address: Any
+    row_bytes: Any
+
+    def _addresses(self, like: State, place: Place, row: Any) -> list[Value]:
+        field_bytes = place.lanes * max(BITS[field.kind] for field in like) // 8
+        first = self.address + row * self.row_bytes + place.slot * (field_bytes * len(like))
+        return [first + number * field_bytes for number in range(len(like))]
+
+    def load(self, reduction: Reduction, place: Place, row: Any) -> State:
+        like = reduction.identity(place.lanes)
+        addresses = self._addresses(like, place, row)
+        return tuple(target().load(at, field.kind, place.lanes) for at, field in zip(addresses, like, strict=True))
+
+    def store(self, place: Place, row: Any, state: State) -> None:
+        for address, field in zip(self._addresses(state, place, row), state, strict=True):
+            target().store(address, field)

@@ -1,0 +1,63 @@
+"""An array as a kernel sees it: batches of rows of adjacent features."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .formats import FORMATS, ITEM_SIZE
+from .target import Place, target
+from .values import I64, Value, as_value
+
+# Which row an edge reads: its own, its group's, or its source node's.
+EDGE, GROUP, SOURCE = "edge", "group", "source"
+# What has a number of its own in that row.
+FEATURE, HEAD, ROW = "feature", "head", "row"
+
+
+class Table:
+    """Holds integers on the way to a launch, and `Value`s inside the kernel. Strides are in bytes."""
+
+    __slots__ = ("address", "batch_stride", "format", "per", "role", "row_stride")
+
+    def __init__(
+        self, address: Any, batch_stride: Any, row_stride: Any, format: str, role: str = EDGE, per: str = FEATURE
+    ) -> None:
+        self.address = address
+        self.batch_stride = batch_stride
+        self.row_stride = row_stride
+        self.format = format
+        self.role = role
+        self.per = per
+
+    def as_operand(self, role: str, per: str = FEATURE) -> Table:
+        return Table(self.address, self.batch_stride, self.row_stride, self.format, role, per)
+
+    def as_bits(self) -> Table:
+        bits = f"uint{8 * ITEM_SIZE[self.format]}"
+        return Table(self.address, self.batch_stride, self.row_stride, bits, self.role, self.per)
+
+    def address_of(self, place: Place, row: Any) -> Value:
+        column = {FEATURE: place.column, HEAD: place.head, ROW: 0}[self.per]
+        return self.address + place.batch * self.batch_stride + column * ITEM_SIZE[self.format] + row * self.row_stride
+
+    def fetch(self, place: Place, row: Any) -> Value:
+        """The stored bits. Decoding waits for them, so a kernel that wants loads in flight does it later."""
+        lanes = place.lanes if self.per == FEATURE else 1
+        return target().load(self.address_of(place, row), FORMATS[self.format].stored, lanes)
+
+    def decode(self, bits: Value) -> Value:
+        return FORMATS[self.format].decode(bits)
+
+    def load(self, place: Place, row: Any) -> Value:
+        return self.decode(self.fetch(place, row))
+
+    def store(self, place: Place, row: Any, value: Value) -> None:
+        lanes = place.lanes if self.per == FEATURE else 1
+        target().store(self.address_of(place, row), FORMATS[self.format].encode(value).spread(lanes))
+
+    def __getitem__(self, row: Any) -> Value:
+        """An entry of a 1-D table of integers, as int64."""
+        return target().load(self.address + row * self.row_stride, self.format).to(I64)
+
+    def __setitem__(self, row: Any, value: Any) -> None:
+        target().store(self.address + row * self.row_stride, as_value(value, self.format))

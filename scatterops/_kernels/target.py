@@ -1,0 +1,145 @@
+"""What a kernel may ask of the processor that it is compiled for. The CPU and CUDA each implement it."""
+
+from __future__ import annotations
+
+import abc
+import contextvars
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from .values import I32, Value, active_builder, as_value, lane_numbers
+
+
+class Extent(NamedTuple):
+    """The sizes of a call. A row of features is `heads` runs of `width` numbers."""
+
+    batches: Any
+    edges: Any
+    groups: Any
+    heads: Any
+    width: Any
+
+
+class Tile(NamedTuple):
+    """How a kernel covers a row. Unlike an `Extent`, it is compiled in."""
+
+    lanes: int  # numbers in a vector
+    heads: int = 0  # heads, where their loop is unrolled
+    vectors: int = 0  # vectors in a head, where their loop is unrolled
+    team: int = 1  # CUDA threads that share a row
+
+    def vectors_in(self, width: Any) -> Any:
+        return self.vectors or (width + (self.lanes - 1)) // self.lanes
+
+
+class Place(NamedTuple):
+    """One vector of a row. A head's last vector is moved back to end with it, so that none needs a mask."""
+
+    batch: Any
+    head: Any
+    column: Any
+    lanes: int
+    slot: Any  # the vector's number in the row
+    repeated: Any = 0  # leading lanes that the previous vector also covers
+
+    def fresh(self) -> Value:
+        return lane_numbers(self.lanes) >= as_value(self.repeated, I32)
+
+
+class Row(abc.ABC):
+    """The part of a row of features that this thread covers."""
+
+    batch: Any
+
+    @abc.abstractmethod
+    def heads(self) -> Iterable[Any]: ...
+
+    @abc.abstractmethod
+    def places_in(self, head: Any) -> Iterator[Place]: ...
+
+    @abc.abstractmethod
+    def total(self, value: Value) -> Value:
+        """The sum of a scalar over the threads that share the row."""
+
+    @abc.abstractmethod
+    def is_leader(self) -> Value:
+        """True in one of the threads that share the row."""
+
+    def places(self) -> Iterator[Place]:
+        for head in self.heads():
+            yield from self.places_in(head)
+
+
+class Team:
+    """Threads that share one long item of work. This base is a thread alone."""
+
+    size = 1
+    rank: Any = 0
+
+    def combine(self, value: Value, operation: Callable[[Value, Value], Value]) -> Value:
+        """Gives every member the combination of all members' values."""
+        return value
+
+
+class Target(abc.ABC):
+    run_length: int  # consecutive elements worth giving to one thread
+
+    @abc.abstractmethod
+    def load(self, address: Value, kind: str, lanes: int = 1) -> Value: ...
+
+    @abc.abstractmethod
+    def store(self, address: Value, value: Value) -> None: ...
+
+    @abc.abstractmethod
+    def prefetch(self, address: Value) -> None: ...
+
+    @abc.abstractmethod
+    def each(self, count: Any) -> Iterator[Value]:
+        """A parallel loop."""
+
+    @abc.abstractmethod
+    def each_by_team(self, count: Any) -> Iterator[tuple[Value, Team]]:
+        """A parallel loop over long items."""
+
+    @abc.abstractmethod
+    def rows(self, count: Any, extent: Extent, tile: Tile) -> Iterator[tuple[Value, Row]]:
+        """A parallel loop over `count` rows of every batch."""
+
+    @abc.abstractmethod
+    def report(self, fault: Any, position: Any, value: Any, limit: Any) -> None:
+        """Records bad input for `faults.raise_fault`. The first report is kept."""
+
+    @abc.abstractmethod
+    def from_half(self, bits: Value) -> Value: ...
+
+    @abc.abstractmethod
+    def to_half(self, value: Value) -> Value: ...
+
+    @abc.abstractmethod
+    def exp(self, value: Value) -> Value:
+        """For arguments that are at most 0, or NaN."""
+
+    @abc.abstractmethod
+    def math(self, name: str, value: Value) -> Value:
+        """C's `log` or `sqrt`."""
+
+    @abc.abstractmethod
+    def rounded_product(self, a: Value, b: Value) -> Value:
+        """A float64 product that is never fused into a following sum, so every device gives the same bits."""
+
+
+_active: contextvars.ContextVar[Target] = contextvars.ContextVar("target")
+target = _active.get
+
+
+def emit(builder: ir.IRBuilder, processor: Target, body: Callable[[], None]) -> None:
+    """Runs `body` so that its values and loops become code for `processor`."""
+
+    def run() -> None:
+        active_builder.set(builder)
+        _active.set(processor)
+        body()
+
+    contextvars.copy_context().run(run)

@@ -1,0 +1,1 @@
+"""The operations that every public function is made of, over buffers, and their derivatives."""

@@ -1,0 +1,350 @@
+"""Derivatives of the primitives, as formulas over the primitives, so that higher orders come free.
+
+torch and JAX share them. Each rule is built from a call's arrays and outputs, less those that `forget` drops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._kernels.formats import COMPLEX_PARTS, result_format, work_kind
+from .backend import Array, Backend, Edges, Grouping, Sort
+from .folding import CHECKED
+from .grouped import GATHER, QUANTILE, REDUCE, SOFTMAX, SOFTMAX_GRADIENT
+from .passing import EDGE_DOT, PROPAGATE, axes_of_weight
+from .primitive import Spec
+
+
+class Calculus(Backend):
+    """A backend whose library has elementwise arithmetic."""
+
+    xp: Any  # the library's namespace
+
+    def cast(self, array: Array, format: str) -> Array:
+        raise NotImplementedError
+
+    def sigmoid(self, array: Array) -> Array:
+        raise NotImplementedError
+
+
+def _total(*terms: Array) -> Array:
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+def _work(format: str) -> str:
+    return format if format in COMPLEX_PARTS else work_kind(format)
+
+
+class Rule:
+    def __init__(
+        self,
+        ops: Calculus,
+        specs: Sequence[Any],
+        arrays: Sequence[Array],
+        options: Sequence[Any],
+        outputs: Sequence[Array],
+    ) -> None:
+        self.ops, self.specs, self.arrays, self.options, self.outputs = ops, specs, arrays, options, outputs
+        self.input: Spec = specs[0]
+
+    @staticmethod
+    def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
+        """Sets to None what the derivatives do not read, so that it can be freed or changed in place."""
+        arrays[0] = outputs[0] = None
+
+    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
+        """The gradients of the leading arrays."""
+        raise NotImplementedError
+
+    def forward(self, tangents: Sequence[Array]) -> Array:
+        """The tangent of the first output. An input without one has None."""
+        raise NotImplementedError
+
+
+class _GroupedRule(Rule):
+    def __init__(self, *call: Any) -> None:
+        super().__init__(*call)
+        self.grouping = Grouping(*self.arrays[-3:], *self.options[:3])
+        self.length = self.input.shape[self.grouping.dim]
+        self.format, self.work = result_format(self.input.format), _work(self.input.format)
+
+    def per_group(self, values: Array, reduce: str = "sum") -> Array:
+        return self.ops.reduce(values, self.grouping.stable(), reduce, self.work)[0]
+
+    def per_edge(self, values: Array) -> Array:
+        return self.ops.gather(values, self.grouping, self.length, self.work)
+
+    def only_in_groups(self, values: Array, like_output: Array) -> Array:
+        """Offsets may leave rows out, whose gradient is 0 whatever they hold."""
+        if self.grouping.index is not None:
+            return values
+        return self.ops.xp.where(self.per_edge(self.ops.xp.ones_like(like_output)) > 0, values, 0)
+
+
+class _Reduce(_GroupedRule):
+    LINEAR = ("sum", "mean", "min", "max")
+
+    @staticmethod
+    def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
+        outputs[0] = None
+        if options[3] in _Reduce.LINEAR:
+            counts_edges = options[3] == "mean" and arrays[1] is not None
+            arrays[:2] = arrays[0] if counts_edges else None, None
+
+    def __init__(self, *call: Any) -> None:
+        super().__init__(*call)
+        self.reduce, self.out_format = self.options[3:5]
+        self.winners = self.outputs[1] if len(self.outputs) > 1 else self.arrays[2]
+
+    def _through_start(self, values: Array) -> Array:
+        """Applies the derivative of a linear reducer's output with respect to `start`."""
+        xp = self.ops.xp
+        if self.reduce == "mean":
+            counts = self.per_group(self.arrays[0], "count").real
+            return self.ops.cast(values / xp.where(counts > 0, counts, 1), self.out_format)
+        return values if self.reduce == "sum" else xp.where(self.winners == self.length, values, 0)
+
+    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
+        if self.reduce in self.LINEAR:
+            how = {"winners": self.winners, "averaged": self.reduce == "mean"}
+            to_edges = self.ops.gather(gradient, self.grouping, self.length, self.format, **how) if needs[0] else None
+            return [to_edges, self._through_start(gradient) if needs[1] else None]
+        by_edge, by_start = self._slopes()
+        to_edges = self.only_in_groups(self.per_edge(gradient) * by_edge, gradient)
+        return [
+            self.ops.cast(to_edges, self.format),
+            self.ops.cast(gradient * by_start, self.out_format) if needs[1] else None,
+        ]
+
+    def forward(self, tangents: Sequence[Array]) -> Array:
+        edges, start = tangents[:2]
+        if self.reduce in self.LINEAR:
+            reduce = "mean" if self.reduce == "mean" else "sum"
+            if edges is not None:
+                edges = self.ops.reduce(edges, self.grouping, reduce, self.out_format, winners=self.winners)[0]
+            return _total(edges, None if start is None else self._through_start(start))
+        by_edge, by_start = self._slopes()
+        total = _total(
+            None if edges is None else self.per_group(edges * by_edge), None if start is None else start * by_start
+        )
+        return self.ops.cast(total, self.out_format)
+
+    def _slopes(self) -> tuple[Array, Array]:
+        """The derivative of an output with respect to each of its edges, and to `start`."""
+        x, start = (None if array is None else self.ops.cast(array, self.work) for array in self.arrays[:2])
+        slopes = {"mul": self._product_slopes, "logsumexp": self._logsumexp_slopes}.get(
+            self.reduce, self._spread_slopes
+        )
+        return slopes(x, start)
+
+    def _product_slopes(self, x: Array, start: Array) -> tuple[Array, Array]:
+        """The product of the others, without dividing by 0. Up to two other zeros stay differentiable factors."""
+        xp, is_zero = self.ops.xp, x == 0
+        nonzero, zeros = xp.where(is_zero, 1, x), xp.where(is_zero, x, 0)
+
+        def sum_of_others(values: Array) -> Array:
+            return self.per_edge(self.per_group(values)) - values
+
+        count, first = sum_of_others(self.ops.cast(is_zero, self.work)), sum_of_others(zeros)
+        pair = (first * first - sum_of_others(zeros * zeros)) / 2
+        other_zeros = xp.where(count == 0, 1, xp.where(count == 1, first, xp.where(count == 2, pair, 0)))
+        product = self.per_group(nonzero, "mul")
+        by_edge = self.per_edge(product if start is None else product * start) / nonzero * other_zeros
+        return by_edge, None if start is None else self.per_group(x, "mul")
+
+    def _logsumexp_slopes(self, x: Array, start: Array) -> tuple[Array, Array]:
+        xp, shares = self.ops.xp, self.ops.softmax(x, self.grouping, "softmax")
+        if start is None:
+            return shares, None
+        own = self.per_group(x, "logsumexp")
+        lead = xp.where(own == start, xp.where(xp.isfinite(own), own - start, 0), own - start)
+        by_start = xp.where(self.per_group(x, "count") > 0, self.ops.sigmoid(-lead), 1)
+        return shares * self.per_edge(self.ops.sigmoid(lead)), by_start
+
+    def _spread_slopes(self, x: Array, start: Array) -> tuple[Array, Array]:
+        xp = self.ops.xp
+        # The second pass removes the rounding of a large mean.
+        deviations = x - self.per_edge(self.per_group(x, "mean"))
+        deviations = deviations - self.per_edge(self.per_group(deviations, "mean"))
+        freedom = self.per_group(x, "count") - (0 if self.reduce.startswith("biased") else 1)
+        by_squares = 1 / xp.where(freedom > 1, freedom, 1)
+        if self.reduce.endswith("std"):
+            variance = self.ops.reduce(x, self.grouping, self.reduce.replace("std", "var"), self.work, start=start)[0]
+            by_squares = xp.where(variance == 0, 0, by_squares / (2 * xp.sqrt(xp.where(variance == 0, 1, variance))))
+        return 2 * deviations * self.per_edge(by_squares), by_squares
+
+
+class _Gather(_GroupedRule):
+    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
+        reduce = "mean" if self.options[4] else "sum"
+        return self.ops.reduce(gradient, self.grouping, reduce, self.format, winners=self.arrays[1])[:1]
+
+    def forward(self, tangents: Sequence[Array]) -> Array:
+        length, averaged, format = self.options[3:]
+        return self.ops.gather(tangents[0], self.grouping, length, format, winners=self.arrays[1], averaged=averaged)
+
+
+class _Softmax(_GroupedRule):
+    @staticmethod
+    def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
+        arrays[0] = None
+
+    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
+        formula, grouping = self.options[3], self.grouping.stable()
+        if not self.ops.differentiates:
+            return self.ops.call(SOFTMAX_GRADIENT, (self.outputs[0], gradient, *grouping[:3]), (*grouping[3:], formula))
+        if formula == "softmax":
+            return [self.forward([gradient])]  # Its Jacobian is symmetric.
+        totals = self.per_group(gradient)
+        shares = self.ops.xp.exp(self.ops.cast(self.outputs[0], self.work))
+        return [self.ops.cast(self.only_in_groups(gradient - shares * self.per_edge(totals), totals), self.format)]
+
+    def forward(self, tangents: Sequence[Array]) -> Array:
+        result, is_log = self.ops.cast(self.outputs[0], self.work), self.options[3] == "log_softmax"
+        shares = self.ops.xp.exp(result) if is_log else result
+        totals = self.per_group(shares * tangents[0])
+        centred = self.only_in_groups(tangents[0] - self.per_edge(totals), totals)
+        return self.ops.cast(centred if is_log else shares * centred, self.format)
+
+
+class _Quantile(_GroupedRule):
+    def _neighbours(self) -> list[tuple[Array, Array]]:
+        _, lower, upper, weight = self.outputs
+        return [(lower, 1 - weight), (upper, weight)]
+
+    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
+        shares = (
+            self.ops.gather(gradient * weight, self.grouping, self.length, self.format, winners=edge)
+            for edge, weight in self._neighbours()
+        )
+        return [_total(*shares)]
+
+    def forward(self, tangents: Sequence[Array]) -> Array:
+        shares = (
+            self.ops.reduce(tangents[0], self.grouping, "sum", self.work, winners=edge)[0] * weight
+            for edge, weight in self._neighbours()
+        )
+        return self.ops.cast(_total(*shares), self.format)
+
+
+class _GraphRule(Rule):
+    """Both primitives are partial derivatives of one sum over the edges: source row x weight x target row."""
+
+    def __init__(self, *call: Any) -> None:
+        super().__init__(*call)
+        *_, winners, sources, targets = self.arrays[:-6]
+        self.edges = Edges(sources, targets, Sort(*self.arrays[-6:-3]), Sort(*self.arrays[-3:]))
+        winners = self.outputs[1] if len(self.outputs) > 1 else winners
+        self.along = {"winners": winners, "winners_at_source": self.options[-1]}
+        self.against = {"winners": winners, "winners_at_source": not self.options[-1]}
+
+    @staticmethod
+    def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
+        outputs[0] = None
+
+    def format_of(self, number: int) -> str:
+        return result_format(self.specs[number].format)
+
+
+class _Propagate(_GraphRule):
+    @staticmethod
+    def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
+        outputs[0] = None
+        if arrays[1] is None and arrays[2] is None:
+            arrays[0] = None
+
+    def _reciprocal_degrees(self, work: str) -> Array:
+        targets, (indptr, order, _) = self.edges.targets, self.edges.by_target
+        grouping = Grouping(targets, indptr, order, CHECKED, 0, self.options[0])
+        counts = self.ops.reduce(targets, grouping, "count", work)[0]
+        return 1 / self.ops.xp.where(counts > 0, counts, 1)
+
+    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
+        ops, (x, weight, scale), work = self.ops, self.arrays[:3], work_kind(self.options[2])
+        shares = self._reciprocal_degrees(work) if self.options[1] == "mean" else None
+        to_x = to_weight = to_scale = None
+        if needs[0] or needs[2]:
+            format = self.format_of(0) if scale is None else work
+            back, rows = self.edges.reversed(), self.input.shape[0]
+            to_x = ops.propagate(gradient, back, rows, "sum", format, weight=weight, scale=shares, **self.against)
+        if needs[2]:
+            to_scale = self._sum_to(to_x * ops.cast(x, work), scale)
+        if to_x is not None and scale is not None:
+            to_x = ops.cast(to_x * self._along_rows(scale), self.format_of(0))
+        if needs[1]:
+            if shares is not None:
+                gradient = gradient * self._along_rows(shares)
+            format = self.format_of(1) if scale is None else work
+            to_weight = ops.edge_dot(x, gradient, self.edges, axes_of_weight(weight.shape), format, **self.along)
+            to_weight = to_weight.reshape(weight.shape)
+            if scale is not None:
+                to_weight = ops.cast(to_weight * self._per_source(scale, weight), self.format_of(1))
+        return [to_x if needs[0] else None, to_weight, to_scale]
+
+    def _along_rows(self, factors: Array, axes: int | None = None) -> Array:
+        return (
+            factors.reshape((*factors.shape, *[1] * ((axes or len(self.input.shape)) - 1))) if factors.ndim else factors
+        )
+
+    def _per_source(self, scale: Array, weight: Array) -> Array:
+        if scale.ndim:
+            grouping = Grouping(self.edges.sources, None, None, CHECKED, 0, scale.shape[0])
+            scale = self.ops.gather(scale, grouping, weight.shape[0], self.format_of(2))
+        return self._along_rows(scale, weight.ndim)
+
+    def _sum_to(self, values: Array, scale: Array) -> Array:
+        axes = tuple(range(scale.ndim, values.ndim))
+        return self.ops.cast(values.sum(axes) if axes else values, self.format_of(2))
+
+    def forward(self, tangents: Sequence[Array]) -> Array:
+        size, reduce, format = self.options[:3]
+        terms = []
+        for number, tangent in enumerate(tangents[:3]):
+            if tangent is not None:
+                x, weight, scale = (tangent if place == number else self.arrays[place] for place in range(3))
+                linear = "mean" if reduce == "mean" else "sum"
+                terms.append(
+                    self.ops.propagate(x, self.edges, size, linear, format, weight=weight, scale=scale, **self.along)
+                )
+        return _total(*terms)
+
+
+class _EdgeDot(_GraphRule):
+    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
+        routes = (self.edges.reversed(), self.against), (self.edges, self.along)
+        return [
+            self.ops.propagate(
+                self.arrays[1 - end],
+                edges,
+                self.specs[end].shape[0],
+                "sum",
+                self.format_of(end),
+                weight=gradient,
+                **winners,
+            )
+            if needs[end]
+            else None
+            for end, (edges, winners) in enumerate(routes)
+        ]
+
+    def forward(self, tangents: Sequence[Array]) -> Array:
+        pairs = (tangents[0], self.arrays[1]), (self.arrays[0], tangents[1])
+        present = [(a, b) for a, b in pairs if a is not None and b is not None]
+        return _total(*(self.ops.edge_dot(a, b, self.edges, *self.options[:2], **self.along) for a, b in present))
+
+
+_RULES: dict[str, type[Rule]] = {
+    REDUCE.name: _Reduce,
+    GATHER.name: _Gather,
+    SOFTMAX.name: _Softmax,
+    QUANTILE.name: _Quantile,
+    PROPAGATE.name: _Propagate,
+    EDGE_DOT.name: _EdgeDot,
+}
+
+
+def rule_for(name: str, options: Sequence[Any]) -> type[Rule] | None:
+    """None for a primitive whose outputs are constants."""
+    return None if name == REDUCE.name and options[3] == "count" else _RULES.get(name)

@@ -1,0 +1,198 @@
+"""Folds any shapes and any index into batches x edges x features, with one key or offset table for all batches."""
+
+from __future__ import annotations
+
+import math
+
+from .._kernels import indexing
+from .._kernels.buffers import Buffer, Shape
+from .._kernels.device import Device
+from .._kernels.formats import position_format
+from .._kernels.indexing import Span
+from .._kernels.messages import Message
+from .._kernels.reductions import Reduction, Segments
+from .._kernels.tables import EDGE, GROUP, ROW, Table
+from .._kernels.target import Extent, Tile
+from .._kernels.values import I64
+
+# What is known of a grouping.
+ANY_ORDER = "any_order"  # an unchecked index
+STABLE = "stable"  # the same, but a float sum must not depend on the order of atomics
+SORTED = "sorted"  # an unchecked index that must ascend
+OFFSETS = "offsets"  # unchecked offsets
+CHECKED = "checked"  # the arrays of a `Groups`
+
+
+class Folding:
+    """Axes `start:stop` become the edges. They are `dim` alone, unless the index varies along other axes too."""
+
+    def __init__(
+        self,
+        device: Device,
+        shape: Shape,
+        index: Buffer | None,
+        indptr: Buffer | None,
+        order: Buffer | None,
+        kind: str,
+        dim: int,
+        size: int,
+    ) -> None:
+        self.device, self.kind = device, kind
+        self.start, self.stop = dim, dim + 1
+        self.is_unchecked = kind != CHECKED
+        self.span: Span | None = None
+        self.keys: Table | None = None
+        self.segments: Segments | None = None
+        edges = shape[dim]
+        if indptr is not None and indptr.shape[-1]:
+            self._take_offsets(shape, indptr, order, dim, size)
+        if index is not None and index.shape == (edges,):
+            self.keys = device.table(index)
+        elif index is not None:
+            self._take_index(shape, index, dim, size)
+        if self.span:
+            edges, size = (self.span.outer * length * self.span.inner for length in (edges, size))
+        self.extent = Extent(math.prod(shape[: self.start]), edges, size, 1, math.prod(shape[self.stop :]))
+
+    def _broadcast(self, array: Buffer, shape: Shape, dim: int) -> Buffer:
+        """The array over just the axes that it varies along, which become the span."""
+        first = dim if len(array.shape) == 1 else 0
+        strides, varying = [0] * len(shape), [dim]
+        for axis, (length, stride) in enumerate(zip(array.shape, array.strides, strict=True), start=first):
+            if length == 0 or (length > 1 and stride):
+                strides[axis] = stride
+                varying.append(axis)
+        self.start, self.stop = min(varying), max(varying) + 1
+        return array.restride(shape[self.start : self.stop], strides[self.start : self.stop])
+
+    def _take_index(self, shape: Shape, index: Buffer, dim: int, size: int) -> None:
+        index = self._broadcast(index, shape, dim)
+        self.keys = self.device.table(index, 0, len(index.shape))
+        if len(index.shape) > 1:
+            outer, inner = math.prod(shape[self.start : dim]), math.prod(shape[dim + 1 : self.stop])
+            self.span, self.is_unchecked = Span(outer, shape[dim], size, inner), False
+            if outer * size * inner >= 2**63:
+                raise MemoryError(f"an output of length {size} is too large to allocate")
+            table, self.keys = self.keys, self.device.column(index.size, position_format(outer * size * inner))
+            self.device.launch(indexing.flatten_index, index.size, table, self.keys, self.span, self.kind == SORTED)
+
+    def _take_offsets(self, shape: Shape, indptr: Buffer, order: Buffer | None, dim: int, size: int) -> None:
+        if len(indptr.shape) > 1:
+            indptr = self._broadcast(indptr, (*shape[:dim], size + 1), dim)
+        offsets = self.device.table(indptr, 0, len(indptr.shape))
+        if len(indptr.shape) == 1:
+            self.segments = Segments(offsets, order and self.device.table(order))
+        else:  # Rows that belong to no group may lie between the batches, so these go by way of keys.
+            self.span = Span(math.prod(indptr.shape[:-1]), shape[dim], size, 1)
+            self._expand_offsets(offsets, self.span)
+
+    def _expand_offsets(self, offsets: Table, span: Span) -> None:
+        self._check_offsets(offsets, span)
+        self.keys = self.device.column(span.outer * span.edges, position_format(span.outer * span.groups))
+        self.device.launch(indexing.expand_offsets, span.outer * span.edges, offsets, self.keys, span)
+
+    def _check_offsets(self, offsets: Table, span: Span) -> None:
+        if self.is_unchecked:
+            self.device.launch(indexing.check_offsets, span.outer * (span.groups + 1), offsets, span)
+            self.is_unchecked = False
+
+    def _own_span(self) -> Span:
+        return Span(1, self.extent.edges, self.extent.groups, 1)
+
+    def is_idle(self, rows: int) -> bool:
+        """Whether an output of this many rows is empty. The index is checked all the same."""
+        batches, edges, groups, _, width = self.extent
+        if batches and rows and width:
+            return False
+        if self.segments:
+            self._check_offsets(self.segments.offsets, self._own_span())
+        elif self.keys and self.is_unchecked:
+            self.device.launch(indexing.check_index, edges, self.keys, edges, groups, self.kind == SORTED)
+        return True
+
+    def table(self, buffer: Buffer, role: str = EDGE) -> Table:
+        return self.device.table(buffer, self.start, self.stop, role)
+
+    def writable(self, out: Buffer) -> Buffer:
+        """`out`, or if a kernel cannot write its layout, a buffer to copy from afterwards."""
+        fits = out.steps is None or out.fold(self.start, self.stop)
+        return out if fits and self.device.is_aligned(out) else self.device.empty(out.shape, out.format)
+
+    def group_rows(self, format: str, count: int = 1) -> list[Table]:
+        """Scratch tables of the output's shape. Their rows are interleaved, since an edge reads them together."""
+        batches, _, groups, _, width = self.extent
+        memory = self.device.empty((batches, groups, count, width), format)
+        batch, row, field, item = memory.strides
+        return [
+            self.device.table(
+                memory.restride((batches, groups, width), (batch, row, item), number * field), 1, 2, GROUP
+            )
+            for number in range(count)
+        ]
+
+    def sorted_segments(self) -> Segments:
+        if self.segments is None:
+            assert self.keys is not None
+            device, (_, edges, groups, _, _) = self.device, self.extent
+            offsets = device.column(groups + 1, position_format(edges))
+            self.segments = Segments(offsets, None if self.kind == SORTED else device.column(edges, offsets.format))
+            if self.segments.order is None:
+                device.find_offsets(self.keys, offsets, edges, groups, self.is_unchecked)
+            else:
+                device.sort(self.keys, offsets, self.segments.order, edges, groups, self.is_unchecked)
+            self.is_unchecked = False
+        return self.segments
+
+    def checked_segments(self) -> Segments:
+        segments = self.sorted_segments()
+        self._check_offsets(segments.offsets, self._own_span())
+        return segments
+
+    def reduce(
+        self, message: Message, reducer: str, outputs: list[Table], joins: bool = False, extent: Extent | None = None
+    ) -> None:
+        extent = extent or self.extent
+        reduction = Reduction(message, reducer, outputs, joins, position_format(extent.edges))
+        if not (
+            self.segments is None
+            and self.keys is not None
+            and self.kind != SORTED
+            and self.device.reduce_unsorted(reduction, self.keys, extent, self.is_unchecked, self.kind != ANY_ORDER)
+        ):
+            segments = self.sorted_segments()
+            self.device.reduce(reduction, segments, extent, self.is_unchecked)
+        self.is_unchecked = False
+
+    def map_edges(self, message: Message, out: Table, absent: float = 0.0) -> None:
+        if self.keys is None and self.segments is not None:
+            self._expand_offsets(self.segments.offsets, self._own_span())
+        self.device.map_edges(message, out, self.extent, self.keys, check=self.is_unchecked, absent=absent)
+
+    def counts(self) -> Table:
+        """The size of each group, as an operand."""
+        counts = self.device.column(self.extent.groups, I64)
+        if self.extent.groups:
+            unread = Message("product", I64, [Table(counts.address, 0, 0, I64)])
+            self.reduce(unread, "count", [counts], extent=self.extent._replace(batches=1, width=1))
+        return counts.as_operand(GROUP, ROW)
+
+    def winners(self, positions: Buffer | None) -> Table | None:
+        """Positions along `dim`, as an operand that names folded edges."""
+        if positions is None:
+            return None
+        table = self.table(positions, GROUP)
+        return self._convert(table, *self.group_rows(I64), flatten=True) if self.span else table
+
+    def positions(self, out: Buffer) -> Table:
+        """Where a kernel writes edges that `deliver_positions` is to leave in `out`."""
+        return self.group_rows(I64)[0] if self.span else self.table(out)
+
+    def deliver_positions(self, edges: Table, out: Buffer) -> None:
+        if self.span:
+            self._convert(edges, self.table(out), flatten=False)
+
+    def _convert(self, old: Table, new: Table, flatten: bool) -> Table:
+        extent, tile = self.extent, Tile(lanes=1, heads=1)
+        arguments = old, new, self.span, extent, tile, flatten
+        self.device.launch_rows(indexing.convert_positions, extent.groups, extent, tile, *arguments)
+        return new

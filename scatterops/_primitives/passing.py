@@ -1,0 +1,119 @@
+"""Primitives over a graph's checked edges. Neither holds edges x features."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .._kernels.buffers import Buffer
+from .._kernels.device import Device
+from .._kernels.formats import position_format, promote, work_kind
+from .._kernels.messages import Message
+from .._kernels.reductions import Reduction, Segments
+from .._kernels.tables import EDGE, FEATURE, GROUP, HEAD, ROW, SOURCE, Table
+from .._kernels.target import Extent
+from .grouped import Outputs, reducer_for
+from .indices import SORT
+from .primitive import Primitive, Spec
+
+# The edges in the caller's order, then sorted by target, then sorted by source. A sort that is None is done on the spot.
+EDGE_ARRAYS = ("sources", "targets", "indptr", "order", "neighbours", "back_indptr", "back_order", "back_neighbours")
+
+
+def axes_of_weight(shape: tuple[Any, ...]) -> int:
+    """How many of the message's leading axes a weight has, without its trailing axes of size 1."""
+    axes = len(shape)
+    while axes > 1 and shape[axes - 1] == 1:
+        axes -= 1
+    return axes
+
+
+def _split_row(shape: tuple[int, ...], axes: int) -> tuple[int, int, str]:
+    """The heads and width of a row, and what has a number of its own in an array of its first `axes` axes."""
+    heads, width = math.prod(shape[1:axes]), math.prod(shape[axes:])
+    return (1, heads, FEATURE) if width == 1 else (heads, width, HEAD)
+
+
+def _work(format: str, *operands: Buffer | None) -> str:
+    for operand in operands:
+        format = format if operand is None else promote(format, operand.format)
+    return work_kind(format)
+
+
+def _winners(device: Device, winners: Buffer | None, at_source: bool) -> Table | None:
+    return winners and device.table(winners, role=SOURCE if at_source else GROUP)
+
+
+def _propagate_outputs(x: Spec, *rest: Any) -> Outputs:
+    size, _, format, arg_format, _ = rest[-5:]
+    return [((size, *x.shape[1:]), name) for name in (format, arg_format) if name]
+
+
+def _segments(device: Device, sources: Buffer, targets: Buffer, sort: tuple[Any, ...], size: int) -> Segments:
+    if sort[0] is None:
+        options = size, False, position_format(targets.shape[0])
+        sort = tuple(device.empty(*output) for output in SORT.outputs(targets, sources, *options))
+        SORT.run(device, sort, targets, sources, *options)
+    indptr, order, neighbours = sort
+    return Segments(device.table(indptr), order and device.table(order), device.table(neighbours or sources))
+
+
+def _propagate(
+    device: Device, outs: list[Buffer], x: Buffer, weight: Buffer | None, scale: Buffer | None, winners: Any, *rest: Any
+) -> None:
+    sources, targets = rest[:2]
+    size, reduce, format, arg_format, winners_at_source = rest[-5:]
+    if not outs[0].size:
+        return
+    heads, width, per = _split_row(x.shape, 1 if weight is None else axes_of_weight(weight.shape))
+    operands = [device.table(x, role=SOURCE)]
+    if weight is not None:
+        operands.append(device.table(weight, per=ROW if math.prod(weight.shape[1:]) == 1 else per))
+    if scale is not None:
+        operands.append(device.table(scale if scale.shape else scale.restride((2,), (0,)), role=SOURCE, per=ROW))
+    message = Message("product", _work(format, x, weight), operands, _winners(device, winners, winners_at_source))
+    extent = Extent(1, sources.shape[0], size, heads, width)
+    reducer = reducer_for(reduce, format, bool(arg_format))
+    reduction = Reduction(message, reducer, [device.table(out) for out in outs], False, position_format(extent.edges))
+    segments = _segments(device, sources, targets, rest[2:5], size)
+    if not (arg_format or winners or any(table.role == EDGE for table in operands)):
+        segments = segments._replace(order=None)  # Nothing asks which edge this is.
+    device.reduce(reduction, segments, extent, check=False)
+
+
+def _edge_dot_outputs(x_source: Spec, x_target: Spec, winners: Any, sources: Spec, *rest: Any) -> Outputs:
+    axes, format, _ = rest[-3:]
+    return [((sources.shape[0], *x_source.shape[1:axes]), format)]
+
+
+def _edge_dot(
+    device: Device, outs: list[Buffer], x_source: Buffer, x_target: Buffer, winners: Buffer | None, *rest: Any
+) -> None:
+    """Keeps the first `axes` axes of the product, and sums over the others."""
+    sources, targets = rest[:2]
+    axes, format, winners_at_source = rest[-3:]
+    if not outs[0].size:
+        return
+    heads, width, per = _split_row(x_source.shape, axes)
+    operands = [device.table(x_source, role=SOURCE), device.table(x_target, role=GROUP)]
+    message = Message(
+        "product", _work(format, x_source, x_target), operands, _winners(device, winners, winners_at_source)
+    )
+    extent = Extent(1, sources.shape[0], x_target.shape[0], heads, width)
+    device.map_edges(message, device.table(outs[0], per=per), extent, device.table(targets), device.table(sources))
+
+
+PROPAGATE = Primitive(
+    "propagate",
+    ("x", "weight", "scale", "winners", *EDGE_ARRAYS),
+    ("SymInt size", "str reduce", "str format", "str arg_format", "bool winners_at_source"),
+    _propagate_outputs,
+    _propagate,
+)
+EDGE_DOT = Primitive(
+    "edge_dot",
+    ("x_source", "x_target", "winners", *EDGE_ARRAYS),
+    ("int axes", "str format", "bool winners_at_source"),
+    _edge_dot_outputs,
+    _edge_dot,
+)

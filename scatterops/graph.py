@@ -1,0 +1,135 @@
+"""Edges that are checked once, and sorted once by each end."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import _storage
+from ._checks import accept_index, size_from
+from ._frameworks import framework_of
+from ._primitives.backend import Array, Edges, Sort
+from ._primitives.indices import COPY_EDGES
+from .groups import Groups
+
+
+class _End:
+    """One end of every edge. A graph and its transpose share these, and with them the sorts."""
+
+    def __init__(self, nodes: Array, size: int, sort: Sort | None = None) -> None:
+        self.nodes, self.size = nodes, size
+        self.sort = Sort() if sort is None else sort
+
+    def sorted_with(self, other: _End) -> Sort:
+        if self.sort.indptr is not None:
+            return self.sort
+        framework = framework_of(self.nodes)
+        with framework.untraced(self.nodes):
+            backend = framework.backend(self.nodes)
+            sort = backend.sort(self.nodes, self.size, other.nodes)
+        if backend.can_keep(sort.indptr):
+            self.sort = sort
+        return sort
+
+    def groups(self, other: _End) -> Groups:
+        indptr, order, _ = self.sorted_with(other)
+        return Groups._of(self.nodes, indptr, order, self.size)
+
+    def to(self, device: Any) -> _End:
+        move = framework_of(self.nodes).move
+        sort = Sort(*(None if array is None else move(array, device) for array in self.sort))
+        return _End(move(self.nodes, device), self.size, sort)
+
+
+class Graph:
+    """The edges of a `(2, E)` array of sources and targets, for `propagate` and `edge_dot`.
+
+    `num_nodes` is a number, or a pair (sources, targets) for a bipartite graph. It is immutable and owns its data.
+
+    >>> graph = Graph(np.array([[0, 1, 2], [1, 1, 0]]), 3)
+    >>> graph.num_nodes, graph.num_edges, graph.targets.counts
+    ((3, 3), 3, array([1, 2, 0]))
+    """
+
+    def __init__(self, edge_index: Any, num_nodes: Any) -> None:
+        edge_index, framework = accept_index(edge_index, "edge_index")
+        if len(edge_index.shape) != 2 or edge_index.shape[0] != 2:
+            raise ValueError(f"edge_index must have shape (2, E), not {tuple(edge_index.shape)}")
+        pair = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
+        if len(pair) != 2:
+            raise ValueError(f"num_nodes must be a number or a pair (sources, targets), not {num_nodes!r}")
+        backend = framework.backend(edge_index)
+        sizes = [size_from(size, backend, "num_nodes") for size in pair]
+        sources, targets = backend.call(
+            COPY_EDGES, (edge_index,), (*sizes, backend.position_format(sizes[0] + sizes[1]))
+        )
+        self._source, self._target = _End(sources, sizes[0]), _End(targets, sizes[1])
+
+    @classmethod
+    def _of(cls, source: _End, target: _End) -> Graph:
+        graph = object.__new__(cls)
+        graph._source, graph._target = source, target
+        return graph
+
+    @property
+    def sources(self) -> Groups:
+        """The edges grouped by source, in the caller's order."""
+        return self._source.groups(self._target)
+
+    @property
+    def targets(self) -> Groups:
+        """The edges grouped by target, in the caller's order."""
+        return self._target.groups(self._source)
+
+    @property
+    def num_nodes(self) -> tuple[int, int]:
+        """The numbers of source nodes and of target nodes."""
+        return self._source.size, self._target.size
+
+    @property
+    def num_edges(self) -> int:
+        """The number of edges."""
+        return self._source.nodes.shape[0]
+
+    @property
+    def device(self) -> Any:
+        """The device, as the library of `edge_index` names it."""
+        return framework_of(self._source.nodes).device_of(self._source.nodes)
+
+    def to(self, device: Any) -> Graph:
+        """The same graph on another device.
+
+        >>> Graph(np.array([[0], [1]]), 2).to("cpu").device
+        'cpu'
+        """
+        return Graph._of(self._source.to(device), self._target.to(device))
+
+    def transpose(self) -> Graph:
+        """The graph with every edge reversed. It shares this one's memory and sorts.
+
+        >>> Graph(np.array([[0], [4]]), (2, 5)).transpose().num_nodes
+        (5, 2)
+        """
+        return Graph._of(self._target, self._source)
+
+    def _edges(self, by_target: bool, by_source: bool) -> Edges:
+        """With the sorts that are asked for, and any other that exists already."""
+        source, target = self._source, self._target
+        return Edges(
+            source.nodes,
+            target.nodes,
+            target.sorted_with(source) if by_target else target.sort,
+            source.sorted_with(target) if by_source else source.sort,
+        )
+
+    def __repr__(self) -> str:
+        return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, device={self.device})"
+
+    def __deepcopy__(self, memo: Any) -> Graph:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _storage.dump("edges", [self._source.nodes, self._target.nodes], self.num_nodes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _, edge_index, sizes = _storage.load(state, leading=(2,))
+        vars(self).update(vars(Graph(edge_index, sizes)))

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from .libraries import LIBRARIES, require
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("FUZZ_CASES", "25")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=list(LIBRARIES))
+def library(request):
+    """Every library on every device."""
+    return require(request.param)
+
+
+@pytest.fixture(params=["numpy", "numba"])
+def device(request):
+    """One library for each device, for tests of the kernels themselves."""
+    return require(request.param)
+
+
+@pytest.fixture
+def gpu():
+    return require("numba")
+
+
+@pytest.fixture(params=["torch", "torch_cuda"])
+def torch_device(request):
+    return require(request.param).device

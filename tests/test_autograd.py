@@ -1,0 +1,224 @@
+"""First and second derivatives, in reverse and forward mode, against finite differences."""
+
+import math
+
+import pytest
+
+import scatterops as so
+
+torch = pytest.importorskip("torch")
+
+INDEX, SORTED, INDPTR = [2, 0, 2, 4, 2, 0], [0, 0, 2, 2, 2, 4], [1, 3, 3, 5]
+EDGES = [[0, 1, 2, 3, 3, 1, 0], [2, 0, 2, 1, 2, 2, 0]]
+
+
+def random(*shape, device, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return (torch.rand(shape, generator=generator, dtype=torch.float64) + 0.5).to(device).requires_grad_()
+
+
+def check(function, *inputs):
+    # CUDA's atomics may add in another order each time.
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, nondet_tol=1e-12)
+    assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, nondet_tol=1e-12, fast_mode=True)
+
+
+def index_in(form, device):
+    index = torch.tensor(INDEX, device=device)
+    return {
+        "plain": index,
+        "groups": so.Groups(index),
+        "offsets": so.Groups.from_indptr(torch.tensor(INDPTR, device=device)),
+        "expanded": index[:, None].expand(6, 2),
+        "elementwise": torch.stack([index, index.flip(0)], 1),
+    }[form]
+
+
+FORMS = ["plain", "groups", "offsets", "expanded", "elementwise"]
+REDUCTIONS = ["sum", "mean", "min", "max", "mul"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", [*REDUCTIONS, "softmax", "log_softmax", "logsumexp", "var", "std", "median"])
+def test_scatter(torch_device, name, form):
+    index = index_in(form, torch_device)
+
+    def function(src):
+        result = getattr(so, f"scatter_{name}")(src, index, 0)
+        return result[0] if name in ("min", "max") else result.clamp(min=-100)
+
+    check(function, random(6, 2, device=torch_device))
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_segments(torch_device, reduce):
+    index, indptr = (torch.tensor(values, device=torch_device) for values in (SORTED, INDPTR))
+    check(lambda src: so.segment_coo(src, index, reduce=reduce), random(6, 2, device=torch_device))
+    check(lambda src: so.segment_csr(src, indptr, reduce=reduce), random(6, 2, device=torch_device))
+    batched = torch.stack([indptr, indptr + 1])
+    check(lambda src: so.segment_csr(src, batched, reduce=reduce), random(2, 6, device=torch_device))
+
+
+def test_gathers(torch_device):
+    for form in FORMS:
+        index = index_in(form, torch_device)
+        check(
+            lambda src, index=index: so.gather(src, index, 0),
+            random(3 if form == "offsets" else 5, 2, device=torch_device),
+        )
+    check(lambda src: so.gather_coo(src, torch.tensor(INDEX, device=torch_device)), random(5, 2, device=torch_device))
+    check(lambda src: so.gather_csr(src, torch.tensor(INDPTR, device=torch_device)), random(3, 2, device=torch_device))
+
+
+@pytest.mark.parametrize("name", [*REDUCTIONS, "logsumexp", "var", "std"])
+def test_out_takes_part(torch_device, name):
+    index = index_in("plain", torch_device)
+
+    def function(src, start):
+        out = start.clone()
+        getattr(so, f"scatter_{name}")(src, index, 0, out)
+        return out
+
+    check(function, random(6, 2, device=torch_device), random(5, 2, device=torch_device, seed=1))
+
+
+def test_an_overwritten_out_passes_no_gradient_back():
+    src, start = random(6, device="cpu"), random(3, device="cpu")
+    so.segment_sum_csr(src, torch.tensor(INDPTR), start.clone()).sum().backward()
+    assert src.grad.tolist() == [0, 1, 1, 1, 1, 0]
+    assert start.grad.tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("zeros", [[0], [0, 2], [0, 2, 4], [3]])
+def test_product_at_zeros(torch_device, zeros):
+    src = random(6, device=torch_device).detach()
+    src[zeros] = 0
+    check(lambda src: so.scatter_mul(src, index_in("plain", torch_device)), src.requires_grad_())
+
+
+def test_complex_sums_and_means():
+    src = torch.complex(random(6, 2, device="cpu"), random(6, 2, device="cpu", seed=1)).detach().requires_grad_()
+    start = torch.ones(5, 2, dtype=src.dtype, requires_grad=True)
+    for reduce in ("sum", "mean"):
+        check(
+            lambda a, b, reduce=reduce: so.scatter(a.conj(), torch.tensor(INDEX), 0, b.clone(), reduce=reduce),
+            src,
+            start,
+        )
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "min", "max"])
+@pytest.mark.parametrize("weight_shape", [None, (7,), (7, 2), (7, 2, 1), (7, 2, 3)])
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_propagate(torch_device, reduce, weight_shape, is_kept):
+    edges = torch.tensor(EDGES, device=torch_device)
+    graph = so.Graph(edges, (4, 5)) if is_kept else edges
+    weights = [] if weight_shape is None else [random(*weight_shape, device=torch_device, seed=1)]
+    check(
+        lambda x, *w: so.propagate(x, graph, *w, reduce=reduce, dim_size=5),
+        random(4, 2, 3, device=torch_device),
+        *weights,
+    )
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+@pytest.mark.parametrize("scale_shape", [(), (4,)])
+def test_propagate_with_a_scale(torch_device, reduce, scale_shape):
+    edges = torch.tensor(EDGES, device=torch_device)
+    inputs = [random(*shape, device=torch_device, seed=len(shape)) for shape in ((4, 2, 3), (7, 2), scale_shape)]
+    check(lambda x, weight, scale: so.propagate(x, edges, weight, reduce, scale=scale), *inputs)
+
+
+@pytest.mark.parametrize("row", [(), (3,), (2, 3), (1, 3), (2, 1)])
+def test_edge_dot(torch_device, row):
+    graph = so.Graph(torch.tensor(EDGES, device=torch_device), (4, 3))
+    check(
+        lambda a, b: so.edge_dot(a, b, graph),
+        random(4, *row, device=torch_device),
+        random(3, *row, device=torch_device, seed=1),
+    )
+
+
+def gradient_of(function, values, device="cpu", dtype=torch.float32):
+    src = torch.tensor(values, device=device, dtype=dtype, requires_grad=True)
+    result = function(src, torch.zeros(len(values), dtype=torch.int64, device=device))
+    result = result[0] if isinstance(result, tuple) else result
+    return torch.autograd.grad(result, src, torch.arange(1, 1 + len(result)).to(result))[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "expected"),
+    [
+        (so.scatter_max, [0.0, -1.0, 0.0], [1, 0, 0]),
+        (so.scatter_min, [-math.inf, -math.inf], [1, 0]),
+        (so.scatter_max, [1.0, math.nan, math.nan], [0, 1, 0]),
+        (so.scatter_softmax, [-math.inf, -math.inf], [0, 0]),
+        (so.scatter_logsumexp, [-math.inf, -math.inf], [0, 0]),
+        (so.scatter_std, [0.1, 0.1, 0.1], [0, 0, 0]),
+        (so.scatter_std, [5.0], [0]),
+        (so.scatter_var, [1e7, 1e7 + 1], [-1, 1]),
+        (so.scatter_median, [4.0, 1.0, 9.0, 2.0], [0.5, 0, 0, 0.5]),
+    ],
+)
+def test_gradients_at_the_edges_of_the_domain(torch_device, function, values, expected):
+    assert gradient_of(function, values, torch_device) == expected
+
+
+def test_a_bfloat16_mean_divides_its_gradient_by_the_exact_count(torch_device):
+    assert (
+        gradient_of(so.scatter_mean, [1.0] * 257, torch_device, torch.bfloat16)[0] == torch.tensor(1 / 257).bfloat16()
+    )
+
+
+@pytest.mark.parametrize("name", ["mul", "std", "logsumexp", "softmax"])
+def test_rows_outside_the_offsets_get_no_gradient_whatever_they_hold(name):
+    src = torch.tensor([math.nan, 1.0, 2.0, math.inf], requires_grad=True)
+    getattr(so, f"scatter_{name}")(src, so.Groups.from_indptr(torch.tensor([1, 3]))).sum().backward()
+    assert src.grad[[0, 3]].tolist() == [0, 0]
+
+
+def test_each_gradient_has_its_inputs_type(torch_device):
+    x = torch.ones(4, 8, dtype=torch.bfloat16, device=torch_device, requires_grad=True)
+    weight = torch.ones(7, device=torch_device, requires_grad=True)
+    result = so.propagate(x, torch.tensor(EDGES, device=torch_device), weight)
+    result.sum().backward()
+    assert (result.dtype, x.grad.dtype, weight.grad.dtype) == (torch.float32, torch.bfloat16, torch.float32)
+    assert (x.grad[:, 0].tolist(), weight.grad.tolist()) == ([2, 2, 1, 2], [8] * 7)
+
+
+@pytest.mark.parametrize("per_row", [False, True])
+def test_the_gradient_reaches_the_weight_of_fp8_features(torch_device, per_row):
+    edges = torch.tensor(EDGES, device=torch_device)
+    codes, scale = so.quantize(random(4, 8, device=torch_device).float(), torch.float8_e4m3fn, per_row=per_row)
+    weight = torch.ones(7, device=torch_device, requires_grad=True)
+    so.propagate(codes, edges, weight, scale=scale).sum().backward()
+    torch.testing.assert_close(weight.grad, (codes.float() * scale.reshape(-1, 1)).sum(1)[edges[0]])
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_inputs_and_results_of_linear_reductions_may_change_in_place(reduce):
+    leaf = random(6, device="cpu")
+    src = leaf * 1
+    result = so.scatter(src, torch.tensor(INDEX), reduce=reduce)
+    src.zero_()
+    result.mul_(2).sum().backward()
+    assert leaf.grad[3] == 2
+
+
+def test_autograd_notices_that_out_was_written():
+    x, saved = random(5, device="cpu"), torch.ones(5, dtype=torch.float64)
+    loss = (x * saved).sum()
+    so.scatter_sum(torch.ones(6, dtype=torch.float64), torch.tensor(INDEX), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_an_index_of_another_library_serves_autograd():
+    index = torch.tensor(INDEX).numpy()
+    for groups in (index, index[::-1].copy()[::-1], index.astype(">u2"), so.Groups(index)):
+        check(lambda src, groups=groups: so.scatter_mean(src, groups), random(6, device="cpu"))
+
+
+def test_a_gradient_is_never_dropped_silently():
+    with pytest.raises(TypeError, match="weight requires a gradient"):
+        so.propagate(torch.ones(4).numpy(), torch.tensor(EDGES), torch.ones(7, requires_grad=True))

@@ -1,0 +1,145 @@
+"""Inputs large enough for chunks, threads, warps and trees, on both devices."""
+
+import numpy as np
+import pytest
+
+import scatterops as so
+
+from . import reference
+from .graphs import GRAPHS, offsets_of
+from .libraries import BFLOAT16, E4M3, E5M2
+
+EDGES, NODES = 40_000, 3_000
+
+
+def features(shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def expected_of(name, src, index, size):
+    """The float64 loop over groups, with whole rows at a time."""
+    wide, order, indptr = src.astype(np.float64), np.argsort(index, kind="stable"), offsets_of(index, size)
+    out, arg = np.zeros((size, *src.shape[1:])), np.full((size, *src.shape[1:]), len(src))
+    for group in np.flatnonzero(np.diff(indptr)):
+        members = order[indptr[group] : indptr[group + 1]]
+        rows = wide[members]
+        out[group] = {"logsumexp": np.logaddexp.reduce}.get(name, getattr(np, name, None))(rows, axis=0)
+        if name == "max":
+            arg[group] = members[rows.argmax(0)]
+    return out, arg
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize(("width", "dtype"), [(1, np.float32), (3, np.float32), (24, BFLOAT16), (64, np.float32)])
+def test_families_agree_with_the_loop(device, graph, width, dtype):
+    index, src = GRAPHS[graph](EDGES, NODES), features((EDGES, width), dtype)
+    size, order = index.max() + 1, np.argsort(index, kind="stable")
+    ordered, keys = device.make(src[order]), device.make(index[order])
+    indptr, (x, unsorted) = device.make(offsets_of(index, size)), map(device.make, (src, index))
+    total, _ = expected_of("sum", src, index, size)
+    for result in (
+        so.scatter_sum(x, unsorted, 0),
+        so.segment_sum_coo(ordered, keys),
+        so.segment_sum_csr(ordered, indptr),
+    ):
+        reference.assert_matches(device.read(result), total, src.dtype, magnitude=1000)
+    peak, arg = expected_of("max", src, index, size)
+    for groups in (unsorted, so.Groups(unsorted)):
+        values, positions = map(device.read, so.scatter_max(x, groups, 0))
+        np.testing.assert_array_equal(values.astype(float), peak)
+        np.testing.assert_array_equal(positions, arg)
+    np.testing.assert_array_equal(device.read(so.gather_csr(device.make(values), indptr)), values[index[order]])
+
+
+@pytest.mark.parametrize("width", [2, 7, 100, 130, 260])
+def test_every_tiling_of_a_row(device, width):
+    index, src = GRAPHS["hub"](4000, 300), features((4000, width))
+    start = features((300, width), seed=1)
+    out = device.make(start)
+    so.scatter_sum(device.make(src), so.Groups(device.make(index), 300), 0, out)
+    reference.assert_matches(device.read(out), start + expected_of("sum", src, index, 300)[0], src.dtype, magnitude=300)
+
+
+@pytest.mark.parametrize("width", [1, 8])
+@pytest.mark.parametrize("name", ["mean", "var", "logsumexp", "median"])
+def test_statistics_of_hubs(device, name, width):
+    index, src = GRAPHS["hub"](20_000, 500), features((20_000, width)) + 3
+    options = {"unbiased": False} if name == "var" else {}
+    result = getattr(so, f"scatter_{name}")(device.make(src), device.make(index), 0, dim_size=500, **options)
+    reference.assert_matches(device.read(result), expected_of(name, src, index, 500)[0], src.dtype, magnitude=10)
+
+
+@pytest.mark.parametrize("size", [1, 255, 256, 70_000])
+def test_the_sort_is_stable(device, size):
+    index = np.random.default_rng(0).integers(0, size, 70_000)
+    groups, positions = so.Groups(device.make(index), size), device.make(np.arange(70_000))
+    np.testing.assert_array_equal(device.read(groups.counts), np.bincount(index, minlength=size))
+    np.testing.assert_array_equal(
+        device.read(groups._order if groups._order is not None else positions), np.argsort(index, kind="stable")
+    )
+
+
+def test_a_hub_of_many_chunks_is_merged_by_every_level_of_the_tree(device):
+    lengths = np.array([5, 1_100_003, 0, 70_001, 2])
+    src = np.random.default_rng(0).integers(-100, 100, lengths.sum())
+    indptr = np.concatenate([[0], lengths.cumsum()])
+    result = so.segment_sum_csr(device.make(src), device.make(indptr))
+    np.testing.assert_array_equal(device.read(result), np.diff(np.concatenate([[0], src.cumsum()])[indptr]))
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_a_long_float32_sum_does_not_stall(width):
+    ones = np.broadcast_to(np.ones(width, np.float32), (20_000_000, width))
+    index = np.zeros(20_000_000, np.int32)
+    for result in (
+        so.scatter_sum(ones, index, 0),
+        so.segment_sum_coo(ones, index),
+        so.segment_sum_csr(ones, np.array([0, len(ones)])),
+    ):
+        assert result.tolist() == [[2e7] * width]
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.dtype(np.float16)])
+def test_half_precision_accumulates_in_float32_and_rounds_once(device, dtype):
+    ones, index = device.make(np.ones(5000, dtype)), device.make(np.zeros(5000, np.int64))
+    for groups in (index, so.Groups(index)):
+        assert device.read(so.scatter_sum(ones, groups)) == np.array(5000, dtype)
+        assert device.read(so.scatter_mean(ones, groups)) == 1
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.dtype(np.float16)])
+def test_every_half_precision_value_is_read_and_rounded_exactly(device, dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, 8)
+    pairs = np.stack([values, np.roll(values, 1234)], axis=1).reshape(-1, 8)
+    result = so.segment_sum_csr(device.make(pairs), device.make(np.arange(0, len(pairs) + 1, 2)))
+    with np.errstate(all="ignore"):
+        expected = (pairs[::2].astype(np.float32) + pairs[1::2].astype(np.float32)).astype(dtype)
+    np.testing.assert_array_equal(device.read(result).astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("width", [1, 16])
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_all_256_codes_of_fp8(device, dtype, width):
+    codes = np.arange(256, dtype=np.uint8).view(dtype).reshape(-1, width)
+    x, rows = device.make(codes), np.arange(len(codes))
+    index, loops = device.make(rows), device.make(np.stack([rows, rows]))
+    for result in (so.gather(x, index, 0), so.scatter(x, index, 0, reduce="max"), so.propagate(x, loops)):
+        np.testing.assert_array_equal(device.read(result), codes.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize("order", ["sorted", "reversed", "constant", "random"])
+def test_quantiles_of_one_huge_group_are_numpys(device, order):
+    random = np.random.default_rng(0).standard_normal(30_000)
+    values = {"sorted": np.sort(random), "reversed": -np.sort(-random), "constant": np.ones(30_000), "random": random}[
+        order
+    ]
+    src, index = device.make(values), device.make(np.zeros(30_000, np.int32))
+    for q in (0.0, 0.3, 1.0):
+        assert device.read(so.scatter_quantile(src, index, q))[0] == np.quantile(values, q)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16])
+def test_quantiles_have_the_same_bits_on_both_devices(gpu, dtype):
+    index, src = GRAPHS["power_law"](3000, 100), features((3000, 4), dtype)
+    on_gpu = gpu.read(so.scatter_quantile(gpu.make(src), gpu.make(index), 0.37, 0))
+    assert on_gpu.tobytes() == so.scatter_quantile(src, index, 0.37, 0).tobytes()
