@@ -27,10 +27,10 @@ class Numba(Framework):
         return name_of(array.dtype) if array.dtype.isnative else array.dtype.str
 
     def view(self, array: Array) -> Buffer:
-        interface = array.__cuda_array_interface__
-        address = interface["data"][0]
+        # Its array interface omits the strides of a broadcast array, as if it were contiguous.
+        address = array.__cuda_array_interface__["data"][0]
         ordinal = cuda_module("driver").ordinal_of(address)
-        return Buffer(address, array.shape, interface["strides"], name_of(array.dtype), ordinal, array)
+        return Buffer(address, array.shape, array.strides, name_of(array.dtype), ordinal, array)
 
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         with cuda.gpus[ordinal]:

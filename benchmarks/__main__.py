@@ -1,0 +1,96 @@
+"""Races scatterops against its peers, and writes results.md, results.json and speed.png."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import itertools
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from llvmlite.binding import get_host_cpu_name
+from tqdm import tqdm
+
+from . import costs, families, fused, graphs, report, training
+from .timing import Row, bandwidth
+
+
+def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
+    """Each job is a function and its arguments. Jobs that share a graph and a width are adjacent."""
+    names, widths = (graphs.NAMES[:1], (1, 24, 64)) if quick else (graphs.NAMES, (1, 3, 8, 24, 48, 64, 100, 256))
+    dtypes, passes = (torch.float32, torch.bfloat16), (False,) if quick else (False, True)
+    for name in names:
+        for width, dtype, backward in itertools.product(widths, dtypes, passes):
+            for reduce in ("sum", "mean", "max"):
+                yield families.run, name, edges, width, dtype, reduce, backward, device
+            yield fused.propagate, name, edges, width, dtype, backward, device
+        for dtype, backward in itertools.product(dtypes, passes):
+            yield fused.attention, name, edges, dtype, backward, device
+        for width in (1,) if quick else (1, 8):
+            yield fused.median, name, edges, width, device
+    for width, dtype in itertools.product((256,) if quick else (64, 256), (torch.float8_e4m3fn, torch.float8_e5m2)):
+        yield fused.fp8, edges, width, dtype, device
+    for layer in training.LAYERS:
+        yield training.full_batch, layer, edges, device
+        for molecules in (32,) if quick else (4, 32):
+            yield training.mini_batches, layer, molecules, device
+    yield from ((costs.small_calls, device), (costs.start_up, device), (costs.memory, edges, device))
+    if not quick:
+        yield costs.growth, edges, device
+
+
+def label(job: tuple[Any, ...]) -> str:
+    return " ".join(map(str, (f"{job[0].__module__.rpartition('.')[2]}.{job[0].__name__}", *job[1:])))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--quick", action="store_true", help="the power-law graph and three widths: about two minutes")
+    parser.add_argument("--edges", type=int, help="default: 1,000,000 on the CPU and 10,000,000 on CUDA")
+    parser.add_argument(
+        "--only", default="", metavar="REGEX", help="run the jobs whose label in the progress bar matches"
+    )
+    parser.add_argument("--output", type=Path, default=Path("build/benchmark"), metavar="FOLDER")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", message="Sparse")
+
+    device = options.device
+    edges = options.edges or (10**7 if device == "cuda" else 10**6)
+    jobs = [job for job in plan(edges, device, options.quick) if re.search(options.only, label(job))]
+    if not jobs:
+        parser.error(f"no job matches {options.only!r}")
+    processor = (
+        torch.cuda.get_device_name()
+        if device == "cuda"
+        else f"{get_host_cpu_name()}, {torch.get_num_threads()} threads"
+    )
+    machine = f"{processor}, torch {torch.__version__}, {edges:,} edges, {bandwidth(device) / 1e9:.0f} GB/s measured"
+    results = []
+    with tqdm(jobs, mininterval=1) as progress:
+        for job in progress:
+            progress.set_postfix_str(label(job), refresh=False)
+            results += job[0](*job[1:])
+
+    rows, fixed = [r for r in results if isinstance(r, Row)], [r for r in results if not isinstance(r, Row)]
+    tables = (
+        machine + "\n",
+        report.summary_table(rows),
+        report.costs_table(fixed),
+        report.rows_table(rows, bandwidth(device)),
+    )
+    options.output.mkdir(parents=True, exist_ok=True)
+    (options.output / "results.md").write_text("\n".join(tables))
+    (options.output / "results.json").write_text(json.dumps([dataclasses.asdict(row) for row in rows]))
+    if any(row.call in report.PLOTTED for row in rows):
+        report.plot(rows, machine, options.output / "speed.png")
+    print("\n".join(tables[:3]), f"Every row is in {options.output / 'results.md'}", sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Fixed costs, memory and growth."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+import scatterops as so
+
+from . import graphs
+from .memory import peak_bytes
+from .timing import timed
+
+
+class Cost(NamedTuple):
+    what: str
+    value: float
+    limit: float
+    unit: str
+
+    @property
+    def misses(self) -> bool:
+        return self.value > self.limit
+
+
+def small_calls(device: str) -> Iterator[Cost]:
+    src, index = torch.randn(64, 8, device=device), torch.arange(64, device=device) // 4
+    indptr, expanded = torch.arange(0, 65, 4, device=device), index[:, None].expand(64, 8)
+    calls = {
+        "index_add_": lambda: src.new_zeros(16, 8).index_add_(0, index, src),
+        "scatter_add_": lambda: src.new_zeros(16, 8).scatter_add_(0, expanded, src),
+        "scatter": lambda: so.scatter(src, index, 0, dim_size=16),
+        "segment_coo": lambda: so.segment_coo(src, index, dim_size=16),
+        "segment_csr": lambda: so.segment_csr(src, indptr),
+    }
+    rounds = [{name: timeit.timeit(call, number=500) / 500e-6 for name, call in calls.items()} for _ in range(9)]
+    micros = {name: statistics.median(times[name] for times in rounds) for name in calls}
+    native = min(micros.pop("index_add_"), micros.pop("scatter_add_"))
+    for name, own in micros.items():
+        yield Cost(f"`{name}` on 64 x 8: {own:.1f} us over the native {native:.1f} us", own / native, 5, "x")
+
+
+def _seconds_in_new_process(setup: str, statement: str, cache: str) -> float:
+    program = f"import time; {setup}; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+    environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+    return float(
+        subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=True).stdout
+    )
+
+
+def start_up(device: str) -> Iterator[Cost]:
+    setup = f"import torch, scatterops; x = torch.ones(100000, 64, device='{device}'); i = x[:, 0].long()"
+    with tempfile.TemporaryDirectory() as cache:
+        imports = [_seconds_in_new_process("import numba", "import scatterops", cache) for _ in range(3)]
+        yield Cost("`import scatterops` after `import numba`", statistics.median(imports), 0.1, "s")
+        for what, limit in (("First call, compiling", 3), ("First call, from the disk cache", 0.5)):
+            yield Cost(
+                what, _seconds_in_new_process(setup, "scatterops.segment_coo(x, i, dim_size=2)", cache), limit, "s"
+            )
+
+
+def _calls(edges: int, width: int, device: str) -> dict[str, Any]:
+    workload = graphs.make(graphs.NAMES[0], edges, device)
+    nodes, graph = workload.nodes, so.Graph(torch.stack([workload.sources, workload.targets]), workload.nodes)
+    src, x, weight = (
+        graphs.features(*size, torch.float32, device) for size in ((edges, width), (nodes, width), (edges, 1))
+    )
+    leaves = [x.detach().requires_grad_(), weight.detach().requires_grad_()]
+    return {
+        "`segment_csr`": lambda: so.segment_csr(src, workload.indptr),
+        "`segment_coo`": lambda: so.segment_coo(src, workload.ascending, dim_size=nodes),
+        "`scatter`": lambda: so.scatter(src, workload.targets, 0, dim_size=nodes),
+        "`propagate`": lambda: so.propagate(x, graph, weight),
+        "`propagate` and both gradients": lambda: torch.autograd.grad(
+            so.propagate(leaves[0], graph, leaves[1]), leaves, x
+        ),
+    }
+
+
+def memory(edges: int, device: str) -> Iterator[Cost]:
+    """The limit is four index words for each edge and three arrays of the output's shape."""
+    limit = (4 * 8 * edges + 3 * 4 * 64 * edges // 10) / 1e6
+    for name, call in _calls(edges, 64, device).items():
+        call()
+        yield Cost(
+            f"Peak memory of {name} at width 64, where the messages are {edges * 256e-6:.0f} MB",
+            peak_bytes(call, device) / 1e6,
+            limit,
+            "MB",
+        )
+
+
+def growth(edges: int, device: str) -> Iterator[Cost]:
+    def measure(edges: int) -> dict[str, tuple[float, int]]:
+        calls = _calls(edges, 64, device)
+        return {
+            name: (statistics.median(timed(call, device)[0] for _ in range(7)), peak_bytes(call, device))
+            for name, call in calls.items()
+        }
+
+    small, large = measure(edges), measure(10 * edges)
+    for name in small:
+        for number, what in enumerate(("Time", "Memory")):
+            yield Cost(f"{what} of {name} at ten times the size", large[name][number] / small[name][number], 15, "x")

@@ -1,0 +1,92 @@
+"""`segment_csr`, `segment_coo` and `scatter` against their peers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import scatterops as so
+
+from . import graphs, peers
+from .peers import TORCH_SCATTERS
+from .timing import Row, agrees, race, sample
+
+# Peers that were four times slower than the fastest of their kind on the power-law graph skip the other graphs.
+_outrun: set[tuple[Any, ...]] = set()
+
+
+def _target(call: str, width: int, device: str) -> float:
+    if device == "cuda" or 1 < width < 24:
+        return 1
+    if width == 1:
+        return {"segment_csr": 2, "segment_coo": 1.2, "scatter": 1}[call]
+    return 2.5 if call == "segment_csr" or (call == "scatter" and width >= 64) else 2
+
+
+def _float64(
+    src: torch.Tensor, index: torch.Tensor, nodes: int, reduce: str, upstream: torch.Tensor
+) -> list[torch.Tensor]:
+    """The result and the gradient, on the sampled columns."""
+    x, keys = sample(src).double(), index[:, None].expand(-1, sample(src).shape[1])
+    out = x.new_zeros(nodes, x.shape[1]).scatter_reduce_(
+        0, keys, x, "amax" if reduce == "max" else reduce, include_self=False
+    )
+    gradient = sample(upstream).double()[index]
+    if reduce == "mean":
+        gradient /= index.bincount()[index, None]
+    if reduce == "max":
+        edges = torch.arange(len(x), device=x.device)[:, None].expand_as(x)
+        first = torch.full_like(out, len(x), dtype=torch.int64).scatter_reduce_(
+            0, keys, edges.where(x == out[index], len(x)), "amin"
+        )
+        gradient *= edges == first[index]
+    return [out, gradient]
+
+
+def run(
+    name: str, edges: int, width: int, dtype: torch.dtype, reduce: str, backward: bool, device: str
+) -> Iterator[Row]:
+    graph = graphs.make(name, edges, device)
+    src, upstream = (graphs.features(rows, width, dtype, device) for rows in (edges, graph.nodes))
+
+    def whole(function: Any) -> Any:
+        if not backward:
+            return lambda: [function(src)]
+        leaf = src.detach().requires_grad_()
+        return lambda: [result := function(leaf), *torch.autograd.grad(result, leaf, upstream)]
+
+    in_order = {
+        "segment_csr": lambda x: so.segment_csr(x, graph.indptr, reduce=reduce),
+        "segment_coo": lambda x: so.segment_coo(x, graph.ascending, dim_size=graph.nodes, reduce=reduce),
+    }
+    any_order = {"scatter": lambda x: so.scatter(x, graph.targets, 0, dim_size=graph.nodes, reduce=reduce)}
+    if device == "cuda":
+        groups = so.Groups(graph.targets, graph.nodes)
+        any_order["scatter, Groups"] = lambda x: so.scatter(x, groups, 0, reduce=reduce)
+
+    for ours, index in ((in_order, graph.ascending), (any_order, graph.targets)):
+        others = peers.for_any_order(graph, index, src, reduce, backward)
+        by_offsets = peers.for_offsets(graph, src, reduce, backward) if ours is in_order else {}
+        cell = width, dtype, reduce, backward, ours is in_order
+        entered = {peer: whole(call) for peer, call in (others | by_offsets).items() if (peer, *cell) not in _outrun}
+        expected = _float64(src, index, graph.nodes, reduce, upstream)
+        contestants = {call: whole(function) for call, function in ours.items()}
+        times, wrong = race(contestants, entered, device, lambda got: all(map(agrees, got, expected)), TORCH_SCATTERS)  # noqa: B023
+        if name == graphs.NAMES[0]:
+            best = min(times[peer] for peer in TORCH_SCATTERS if peer in times)
+            _outrun.update((peer, *cell) for peer in entered if times[peer] > 4 * best)
+
+        for call in ours:
+            # Only `segment_csr` is given offsets, so only it meets the peers that need them.
+            met = {peer: times[peer] for peer in entered if call == "segment_csr" or peer in others}
+            keys = graph.indptr if call == "segment_csr" else index
+            moved = (src.nbytes + upstream.nbytes + keys.nbytes) * (1 + backward)
+            facts = call, name, width, str(dtype).removeprefix("torch."), reduce, backward, times[call]
+            rivals = (*TORCH_SCATTERS, "segment_reduce")
+            yield Row(*facts, met, wrong, rivals, _target(call, width, device), moved)
+            if "embedding_bag" in met and reduce == "sum" and width >= 24 and device == "cpu":
+                yield Row(
+                    "segment_csr vs bag", *facts[1:], {"embedding_bag": met["embedding_bag"]}, wrong, (), 0.9, moved
+                )

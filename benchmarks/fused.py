@@ -1,0 +1,97 @@
+"""`propagate`, softmax, quantiles and FP8 against their peers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch_geometric.nn.aggr import QuantileAggregation
+from torch_geometric.utils import softmax
+
+import scatterops as so
+
+from . import graphs
+from .timing import Row, agrees, race, sample
+
+
+def _with_gradients(function: Any, inputs: list[torch.Tensor], upstream: torch.Tensor | None) -> Any:
+    if upstream is None:
+        return lambda: [function(*inputs)]
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    return lambda: [result := function(*leaves), *torch.autograd.grad(result, leaves, upstream)]
+
+
+def _row(
+    facts: tuple[Any, ...], ours: Any, peers: Any, expected: Any, device: str, target: float, moved: int = 0
+) -> Row:
+    times, wrong = race({"ours": ours}, peers, device, lambda got: all(map(agrees, got, expected)))
+    call, graph, width, dtype, *rest = facts
+    return Row(
+        call, graph, width, str(dtype).removeprefix("torch."), *rest, times.pop("ours"), times, wrong, (), target, moved
+    )
+
+
+def _weighted_sum(x: torch.Tensor, weight: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    columns = sample(x).double()
+    return torch.zeros_like(columns).index_add_(0, targets, columns[sources] * weight.double()[:, None])
+
+
+def propagate(name: str, edges: int, width: int, dtype: torch.dtype, backward: bool, device: str) -> Iterator[Row]:
+    """Both sides get the same CSR matrix. The backward pass is to `x`."""
+    workload = graphs.make(name, edges, device)
+    nodes, sources, targets = workload.nodes, workload.sources, workload.ascending
+    x, weight = graphs.features(nodes, width, dtype, device).view(nodes, -1), graphs.features(edges, 1, dtype, device)
+    graph = so.Graph(torch.stack([sources, targets]), nodes)
+    matrix = torch.sparse_csr_tensor(workload.indptr, sources, weight, (nodes, nodes))
+    upstream = x if backward else None
+    peers = {"sparse.mm, sum": lambda x: torch.sparse.mm(matrix, x, "sum")} if device == "cpu" else {}
+    if dtype == torch.float32 or device == "cuda":
+        peers["sparse.mm"] = lambda x: torch.sparse.mm(matrix, x)
+    peers = {peer: _with_gradients(function, [x], upstream) for peer, function in peers.items()}
+    ours = _with_gradients(lambda x: so.propagate(x, graph, weight), [x], upstream)
+    expected = [_weighted_sum(x, weight, sources, targets), _weighted_sum(x, weight, targets, sources)]
+    target = 1.3 if device == "cuda" else 2.5 if width >= 24 else 1
+    yield _row(("propagate", name, width, dtype, "sum", backward), ours, peers, expected, device, target)
+
+
+def attention(name: str, edges: int, dtype: torch.dtype, backward: bool, device: str) -> Iterator[Row]:
+    graph, scores = graphs.make(name, edges, device), graphs.features(edges, 8, dtype, device)
+    upstream = scores if backward else None
+
+    def stock(x: torch.Tensor) -> torch.Tensor:
+        return softmax(x, graph.targets, num_nodes=graph.nodes)
+
+    wide = sample(scores).double()
+    expected = [tensor.detach() for tensor in _with_gradients(stock, [wide], wide if backward else None)()]
+    ours = _with_gradients(lambda x: so.scatter_softmax(x, graph.targets, 0, graph.nodes), [scores], upstream)
+    peers = {"PyG softmax": _with_gradients(stock, [scores], upstream)}
+    yield _row(("scatter_softmax", name, 8, dtype, "softmax", backward), ours, peers, expected, device, 4)
+
+
+def median(name: str, edges: int, width: int, device: str) -> Iterator[Row]:
+    graph, x = graphs.make(name, edges, device), graphs.features(edges, width, torch.float32, device).view(edges, -1)
+    columns = sample(x).double()
+    by_value = columns.argsort(0)
+    ranked = columns.gather(0, by_value.gather(0, graph.targets[by_value].argsort(dim=0, stable=True)))
+    counts, starts = graph.indptr.diff(), graph.indptr[:-1]
+    middles = [ranked[(starts + offset).clamp(0, edges - 1)] for offset in ((counts - 1) // 2, counts // 2)]
+    expected = [(middles[0] + middles[1]) / 2 * (counts > 0)[:, None]]
+    peers = {
+        "PyG quantile": lambda: [QuantileAggregation(0.5).to(device)(x, graph.targets, dim_size=graph.nodes, dim=0)]
+    }
+    facts = "scatter_median", name, width, x.dtype, "median", False
+    yield _row(facts, lambda: [so.scatter_median(x, graph.targets, 0, graph.nodes)], peers, expected, device, 3)
+
+
+def fp8(edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
+    """As many source nodes as edges, so that the features are far larger than any cache."""
+    workload, weight = graphs.make(graphs.NAMES[0], edges, device), graphs.features(edges, 1, torch.float32, device)
+    sources = torch.randint(edges, (edges,), device=device, generator=torch.Generator(device).manual_seed(0))
+    graph = so.Graph(torch.stack([sources, workload.ascending]), (edges, workload.nodes))
+    codes, scale = so.quantize(graphs.features(edges, width, torch.float32, device), dtype)
+    halves = codes.bfloat16()  # Every code is exact in bfloat16.
+    expected = [_weighted_sum(halves, weight * scale, sources, workload.ascending)[: workload.nodes]]
+    peers = {"our bfloat16": lambda: [so.propagate(halves, graph, weight, scale=scale)]}
+    facts = "propagate, FP8", graphs.NAMES[0], width, dtype, "sum", False
+    yield _row(facts, lambda: [so.propagate(codes, graph, weight, scale=scale)], peers, expected, device, 1)

@@ -1,0 +1,53 @@
+"""The benchmark's graphs."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+NAMES = ("power-law", "uniform", "hub", "mostly-empty", "tiny-groups")
+
+
+class Workload(NamedTuple):
+    nodes: int
+    sources: torch.Tensor
+    targets: torch.Tensor  # in random order
+    ascending: torch.Tensor
+    indptr: torch.Tensor
+
+    @property
+    def edges(self) -> int:
+        return len(self.targets)
+
+
+def _targets(name: str, nodes: int, edges: int, rng: np.random.Generator) -> np.ndarray:
+    if name == "power-law":
+        chances = rng.permutation(np.arange(1, nodes + 1) ** -0.8)
+        return rng.choice(nodes, edges, p=chances / chances.sum())
+    if name == "mostly-empty":
+        return rng.choice(rng.choice(nodes, nodes // 20, replace=False), edges)
+    if name == "tiny-groups":
+        return rng.permutation(np.repeat(np.arange(edges // 2), rng.integers(2, 5, edges // 2))[:edges])
+    uniform = rng.integers(0, nodes, edges)
+    return np.where(rng.random(edges) < 0.5, nodes // 2, uniform) if name == "hub" else uniform
+
+
+@functools.lru_cache(maxsize=2)
+def make(name: str, edges: int, device: str) -> Workload:
+    rng = np.random.default_rng(0)
+    targets = _targets(name, edges // 10, edges, rng)
+    nodes = max(edges // 10, int(targets.max()) + 1)
+    indptr = np.concatenate([[0], np.bincount(targets, minlength=nodes).cumsum()])
+    arrays = rng.integers(0, nodes, edges), targets, np.sort(targets), indptr
+    return Workload(nodes, *(torch.from_numpy(array).to(device) for array in arrays))
+
+
+@functools.lru_cache(maxsize=3)
+def features(rows: int, width: int, dtype: torch.dtype, device: str) -> torch.Tensor:
+    """Width 1 is a 1-D tensor, for which torch has its fastest paths."""
+    generator = torch.Generator(device).manual_seed(width)
+    values = torch.rand(rows, width, generator=generator, device=device).sub_(0.5).to(dtype)
+    return values[:, 0] if width == 1 else values

@@ -1,0 +1,109 @@
+"""Races between contestants, and the memory bandwidth that they are held against."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+Contestants = dict[str, Callable[[], Any]]
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_FOR_ROUNDS = 3, 25, 0.3
+HOPELESS = 3  # a peer this many times slower than one of its kind is timed once
+
+
+@dataclass
+class Row:
+    """One line of the results."""
+
+    call: str
+    graph: str
+    width: int
+    dtype: str
+    reduce: str
+    backward: bool
+    ours: float  # seconds
+    peers: dict[str, float]
+    wrong: list[str] = field(default_factory=list)
+    rivals: tuple[str, ...] = ()  # the peers that the target names; all, if empty
+    target: float | None = None
+    bytes_moved: int = 0
+    note: str = ""
+
+    def fastest(self, among: tuple[str, ...] = ()) -> str:
+        return min((name for name in self.peers if not among or name in among), key=self.peers.__getitem__)
+
+    def ratio(self, among: tuple[str, ...] = ()) -> float:
+        return self.peers[self.fastest(among)] / self.ours
+
+    @property
+    def misses(self) -> bool:
+        return self.target is not None and self.ratio(self.rivals) < self.target
+
+
+def timed(function: Callable[[], Any], device: str) -> tuple[float, Any]:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    result = function()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def race(
+    ours: Contestants, peers: Contestants, device: str, is_right: Callable[[Any], bool], rivals: tuple[str, ...] = ()
+) -> tuple[dict[str, float], list[str]]:
+    """The median time of each, interleaved, and the peers whose result is wrong. A wrong result of ours is an error."""
+    for name, function in ours.items():
+        if not is_right(function()):
+            raise AssertionError(f"{name} disagrees with float64")
+    first, wrong = {}, []
+    for name, function in peers.items():
+        first[name], result = timed(function, device)
+        wrong += [] if is_right(result) else [name]
+        del result
+
+    def best_of_kind(name: str) -> float:
+        return min(seconds for other, seconds in first.items() if name not in rivals or other in rivals)
+
+    # A first call may compile or load, which a short time cannot absorb.
+    running = ours | {name: peers[name] for name in peers if first[name] < HOPELESS * best_of_kind(name) + 0.02}
+    samples: dict[str, list[float]] = {name: [] for name in running}
+    deadline = time.perf_counter() + SECONDS_FOR_ROUNDS
+    for turn in range(MOST_ROUNDS):
+        if turn >= FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        names = list(running)
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:  # Nobody always follows the same one.
+            samples[name].append(timed(running[name], device)[0])
+    return first | {name: statistics.median(times) for name, times in samples.items()}, wrong
+
+
+def agrees(actual: Any, expected: torch.Tensor) -> bool:
+    """Within a few roundings of the actual type, on the columns that `sample` takes."""
+    actual = sample(torch.as_tensor(actual).detach())
+    rounding = 2.0**-6 if actual.dtype == torch.bfloat16 else 1e-4
+    slack = rounding * (expected.abs() + 1) + 1e-4 * expected.abs().max()
+    return bool(((actual.double() - expected).abs() <= slack).all())
+
+
+def sample(rows: torch.Tensor) -> torch.Tensor:
+    """The first and the last column."""
+    rows = rows.reshape(len(rows), -1)
+    return rows[:, :: max(rows.shape[1] - 1, 1)]
+
+
+@functools.cache
+def bandwidth(device: str) -> float:
+    """Bytes a second: the best of torch's reads of 1 GiB on the CPU, and a device copy on CUDA."""
+    data = torch.ones(2**28, device=device)
+    if device == "cuda":
+        copy = torch.empty_like(data)
+        return 2 * data.nbytes / min(timed(lambda: copy.copy_(data), device)[0] for _ in range(10))
+    reads = (data.sum, data.max, lambda: data[: 2**27].dot(data[2**27 :]))
+    return data.nbytes / min(timed(read, device)[0] for read in reads for _ in range(5))

@@ -1,0 +1,243 @@
+"""Differential fuzzing against the loops of `reference`, over function, shape, strides, type, library and device.
+
+FUZZ_CASES sets the cases for each test and library; `make fuzz` runs over 100,000 in all.
+"""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import scatterops as so
+
+from . import reference
+from .libraries import BFLOAT16, E4M3, E5M2
+
+FLOATS = [np.dtype(kind) for kind in (np.float32, np.float64, BFLOAT16, np.float16, E4M3, E5M2)]
+INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (8, 4, 2, 1)]
+REALS = FLOATS + INTEGERS + [np.dtype(bool)]
+NUMBERS = [*REALS, np.dtype(np.complex64), np.dtype(np.complex128)]
+SEEDS = st.integers(0, 2**63)
+
+
+class Source:
+    """Draws the arrays of one case. Hypothesis supplies only the seed, which keeps a case to milliseconds."""
+
+    def __init__(self, seed, library):
+        self.rng, self.library = np.random.default_rng(seed), library
+
+    def pick(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def chance(self, probability):
+        return self.rng.random() < probability
+
+    def dtype(self, options):
+        return self.pick([dtype for dtype in options if self.library.holds(dtype)])
+
+    def length(self):
+        return self.pick([0, 1, 2, 3, 5, 8, 13, 13, 21, 40] * 3 + [300])
+
+    def axes(self, most):
+        return tuple(
+            self.pick([1, 1, 2, 2, 3, 3, 4, 8, 0, 17][: 10 if most == 1 else 9])
+            for _ in range(self.rng.integers(most + 1))
+        )
+
+    def values(self, shape, dtype, near_one=False):
+        if dtype.kind in "iu" and self.chance(0.3):
+            return self.rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+        if reference.is_exact(dtype):
+            return self.rng.integers(-3 * (dtype.kind == "i"), 4, shape).astype(dtype)
+        # Eighths make ties, and products near one neither overflow nor vanish.
+        values = (
+            self.rng.choice([0, -1, 1, 1, 0.875, 1.125], shape) if near_one else self.rng.integers(-24, 25, shape) / 8
+        )
+        if not near_one and self.chance(0.5):
+            values = self.rng.standard_normal(shape)
+        if dtype.kind == "c":
+            return (values + 1j * self.rng.standard_normal(shape)).astype(dtype)
+        if self.chance(0.25):
+            special = self.rng.choice([np.nan, np.inf, -np.inf, -np.inf, -0.0], shape)
+            values = np.where(self.rng.random(shape) < self.pick([0.03, 0.6]), special, values)
+        return np.asarray(values).astype(dtype)
+
+    def keys(self, shape, size):
+        keys = self.rng.integers(0, max(size, 1), shape)
+        return np.where(self.rng.random(shape) < 0.7, size // 2, keys) if self.chance(0.2) else keys
+
+    def index_type(self, largest):
+        return self.pick([np.int64] * 8 + [np.int32] * 4 + [kind for kind in INTEGERS if np.iinfo(kind).max >= largest])
+
+    def hold(self, array):
+        """The array in the library, transposed, sliced, reversed or offset as users hold them."""
+        if self.chance(0.5) or not array.size:
+            return self.library.make(array)
+        order = self.rng.permutation(array.ndim) if self.chance(0.4) else np.arange(array.ndim)
+        steps = [self.pick([1, 1, 1, 2, -1]) for _ in order]
+        pads = [self.pick([0, 0, 1, 4]) for _ in order]
+        base = np.zeros(
+            [array.shape[axis] * abs(step) + pad for axis, step, pad in zip(order, steps, pads, strict=True)],
+            array.dtype,
+        )
+        view = base[(*(slice(pad, None) for pad in pads), ...)][(*(slice(None, None, step) for step in steps), ...)]
+        view = view.transpose(np.argsort(order))
+        view[...] = array
+        held = self.library.view(base, view)
+        return self.library.make(array) if held is None else held
+
+    def hold_index(self, index, largest, shape=None):
+        index = index.astype(self.index_type(largest))
+        if shape is None or not index.size:
+            return self.hold(index)
+        held = self.library.view(index, np.broadcast_to(index, shape))
+        return self.library.make(index) if held is None else held
+
+
+class Grouped:
+    """The shapes and the index of a call of one family, as the reference and as scatterops take them."""
+
+    def __init__(self, source, family):
+        before, after, self.length = (
+            source.axes(2 if source.chance(0.4) else 0),
+            source.axes(source.pick([1, 1, 2])),
+            source.length(),
+        )
+        self.size = max(source.length() % 45, int(self.length > 0 and family != "csr"))
+        self.dim, self.shape = len(before), (*before, self.length, *after)
+        self.out_shape = (*before, self.size, *after)
+        self.is_groups = source.chance(0.3) and (family == "scatter" or not before)
+        if self.is_groups or (family == "scatter" and source.chance(0.5)):
+            own = (self.length,)
+        else:
+            axes = source.rng.integers(self.dim + 1, len(self.shape) + 1) if family == "scatter" else self.dim + 1
+            own = tuple(1 if axis != self.dim and source.chance(0.4) else self.shape[axis] for axis in range(axes))
+        if family == "csr":
+            indptr = np.sort(source.rng.integers(0, self.length + 1, (*own[:-1], self.size + 1)))
+            if source.chance(0.5):
+                indptr[..., -1] = self.length
+            self.end = indptr[..., -1].max(initial=0)
+            self.keys, self.index = (
+                reference.index_from_offsets(indptr, self.length),
+                source.hold_index(indptr, self.length),
+            )
+            self.index = so.Groups.from_indptr(self.index) if self.is_groups else self.index
+            return
+        self.keys = source.keys(own, self.size)
+        self.keys = np.sort(self.keys) if family == "coo" and not self.is_groups else self.keys
+        self.index = source.hold_index(
+            self.keys, self.size, self.shape[: len(own)] if len(own) > 1 and source.chance(0.4) else None
+        )
+        self.index = so.Groups(self.index, self.size) if self.is_groups else self.index
+
+
+@given(SEEDS)
+def test_reductions(library, seed):
+    source = Source(seed, library)
+    family, name = source.pick(["scatter", "scatter", "coo", "csr"]), source.pick(["sum", "mean", "min", "max", "mul"])
+    call, dtype = Grouped(source, family), source.dtype(NUMBERS if name in ("sum", "mean") else REALS)
+    src, result_type = source.values(call.shape, dtype, name == "mul"), reference.result_type(dtype)
+    start = (
+        source.values(call.out_shape, result_type, name == "mul") if library.is_mutable and source.chance(0.3) else None
+    )
+    options = {} if start is None else {"out": source.hold(start)}
+    options |= {} if family == "csr" else {"dim_size": call.size}
+    options |= {"dim": call.dim - len(call.shape) * source.pick([0, 1])} if family == "scatter" else {}
+    prefix, suffix = ("scatter", "") if family == "scatter" else ("segment", f"_{family}")
+    expected, args = reference.reduce(name, src, call.keys, call.dim, call.size, None if family == "csr" else start)
+    if name in ("min", "max") and source.chance(0.6):
+        result, arg = getattr(so, f"{prefix}_{name}{suffix}")(source.hold(src), call.index, **options)
+        np.testing.assert_array_equal(library.read(arg), args, strict=True)
+    else:
+        result = getattr(so, prefix + suffix)(source.hold(src), call.index, reduce=name, **options)
+    assert result is options.get("out", result)
+    reference.assert_matches(library.read(result), expected, result_type, 4 * max(call.length, 1) ** 0.5)
+
+
+@given(SEEDS)
+def test_gathers(library, seed):
+    source = Source(seed, library)
+    family = source.pick(["scatter", "coo", "csr"])
+    call, dtype = Grouped(source, family), source.dtype(NUMBERS)
+    src, result_type = source.values(call.out_shape, dtype), reference.result_type(dtype)
+    expected = reference.gather(src, call.keys, call.dim, call.length)
+    options = {"dim": call.dim} if family == "scatter" else {}
+    if library.is_mutable and source.chance(0.3):
+        options["out"] = source.hold(source.values(call.shape, result_type))
+    elif family == "csr":
+        expected = expected.take(range(call.end), call.dim)
+    result = getattr(so, "gather" if family == "scatter" else f"gather_{family}")(
+        source.hold(src), call.index, **options
+    )
+    reference.assert_matches(library.read(result), expected, result_type, magnitude=0)
+
+
+@given(SEEDS)
+def test_statistics(library, seed):
+    source = Source(seed, library)
+    name = source.pick(["softmax", "log_softmax", "logsumexp", "var", "std", "quantile"])
+    call, dtype = Grouped(source, "scatter"), source.dtype(FLOATS)
+    src, result_type = source.values(call.shape, dtype), reference.result_type(dtype)
+    options = {"q": source.pick([0, 0.5, 1, source.rng.random()])} if name == "quantile" else {}
+    options |= {"unbiased": source.chance(0.5)} if name in ("var", "std") else {}
+    start = None
+    if name in ("logsumexp", "var", "std") and library.is_mutable and source.chance(0.3):
+        start = abs(source.values(call.out_shape, result_type))
+    if name.endswith("softmax"):
+        expected = reference.log_softmax(src, call.keys, call.dim, call.size)
+        expected = np.exp(expected) if name == "softmax" else expected
+    else:
+        expected, _ = reference.reduce(name, src, call.keys, call.dim, call.size, start, **options)
+    options |= {} if start is None else {"out": source.hold(start)}
+    result = getattr(so, f"scatter_{name}")(source.hold(src), call.index, dim=call.dim, dim_size=call.size, **options)
+    reference.assert_matches(library.read(result), expected, result_type)
+
+
+def promoted(a, b):
+    a, b = reference.result_type(a), reference.result_type(b)
+    return a if a == b else np.dtype(np.float64 if np.float64 in (a, b) else np.float32)
+
+
+@given(SEEDS)
+def test_message_passing(library, seed):
+    source = Source(seed, library)
+    row, edges, dtype = source.axes(source.pick([1, 2, 2])), source.length(), source.dtype(FLOATS)
+    sizes = [max(source.length() % 45, int(edges > 0)) for _ in range(2)]
+    edge_index = np.stack([source.keys((edges,), size) for size in sizes])
+    edge_index = edge_index[:, np.argsort(edge_index[1])] if source.chance(0.2) else edge_index
+    graph = source.hold_index(edge_index, 45)
+    graph = so.Graph(graph, sizes) if source.chance(0.6) else graph
+    x, other_type = source.values((sizes[0], *row), dtype), source.pick([dtype, source.dtype(FLOATS)])
+    if source.chance(0.3):
+        other = source.values((sizes[1], *row), other_type)
+        result, expected = (
+            so.edge_dot(source.hold(x), source.hold(other), graph),
+            reference.edge_dot(x, other, edge_index),
+        )
+    else:
+        name = source.pick(["sum", "mean", "min", "max"])
+        other = (
+            source.values((edges, *row[: source.rng.integers(len(row) + 1)]), other_type)
+            if source.chance(0.75)
+            else None
+        )
+        result = so.propagate(
+            source.hold(x), graph, None if other is None else source.hold(other), name, dim_size=sizes[1]
+        )
+        expected = reference.propagate(x, edge_index, sizes[1], other, name)
+    reference.assert_matches(
+        library.read(result), expected, promoted(dtype, dtype if other is None else other_type), 50
+    )
+
+
+@given(SEEDS)
+def test_quantize(device, seed):
+    source = Source(seed, device)
+    code_type, per_row = source.pick([E4M3, E5M2]), source.chance(0.5)
+    x = source.values((source.length(), *source.axes(2)), source.dtype(FLOATS[:4]))
+    codes, scale = map(device.read, so.quantize(source.hold(x), code_type, per_row=per_row))
+    wide, largest = x.astype(np.float64 if x.dtype == np.float64 else np.float32), 448 if code_type == E4M3 else 57344
+    peak = np.where(np.isfinite(wide), abs(wide), 0).max(axis=tuple(range(per_row, x.ndim)), initial=0)
+    np.testing.assert_array_equal(scale, np.where(peak > 0, peak / largest, 1).astype(np.float32), strict=True)
+    expected = np.clip(wide / scale.reshape(scale.shape + (1,) * (x.ndim - scale.ndim)), -largest, largest)
+    assert codes.dtype == code_type
+    np.testing.assert_array_equal(codes.astype(float), expected.astype(np.float32).astype(code_type).astype(float))
