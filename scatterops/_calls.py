@@ -11,9 +11,11 @@ from ._primitives.backend import Array, Backend, Grouping
 from ._primitives.folding import OFFSETS
 from .groups import Groups
 
+LAST_OF_INDEX = Ellipsis  # the `dim` of the segment functions
+
 
 class Call:
-    """The checked arguments of one call. A `dim` of None stands for the last axis of the index."""
+    """The checked arguments of one call."""
 
     def __init__(self, src: Array, index: Any, dim: Any, out: Array, kind: str, is_gather: bool = False) -> None:
         self.src, framework, self.format = accept(src, "src")
@@ -21,12 +23,12 @@ class Call:
         shape = self.src.shape
         self.groups = index if isinstance(index, Groups) else None
         if self.groups is not None:
-            self.dim = axis_of(0 if dim is None else dim, shape)
+            self.dim = axis_of(0 if dim is LAST_OF_INDEX else dim, shape)
             self.index = self.groups._indptr
         else:
             name = "indptr" if kind == OFFSETS else "index"
             self.index, _ = accept_index(index, name)
-            self.dim = len(self.index.shape) - 1 if dim is None else axis_of(dim, shape)
+            self.dim = len(self.index.shape) - 1 if dim is LAST_OF_INDEX else axis_of(dim, shape)
             check_broadcast(self.index, name, shape, self.dim, is_gather or kind == OFFSETS)
         self.out = None if out is None else accept_out(out, shape, self.dim, result_format(self.format))
         self.backend: Backend = framework.backend(self.src, self.index, self.out)

@@ -34,13 +34,15 @@ def launches_on_cuda(monkeypatch):
 
     def record(self, kernel, blocks, threads, arguments):
         words = [0]
-        launches[kernel, pack(arguments, words)] = len(words)
+        signature = pack(arguments, words)
+        launches[kernel, signature] = len(words)
 
     gpu = types.SimpleNamespace(record=[0], borrowed=(), push=lambda: None, pop=lambda: None)
     monkeypatch.setattr(device, "gpu_at", lambda ordinal: gpu)
     monkeypatch.setattr(device, "driver", types.SimpleNamespace(cuMemsetD8Async=lambda *_: (0,)))
     monkeypatch.setattr(device.CudaDevice, "_launch", record)
     monkeypatch.setattr(NumPy, "open", lambda self, array, ordinal: device.CudaDevice(ordinal, self.allocate, 0))
+    monkeypatch.setattr(NumPy, "small_view", lambda self, array: None)
     monkeypatch.setattr(NumPy, "reads_at_once", lambda self, array: False)
     call_every_kernel()
     return [(*key, words) for key, words in launches.items()]

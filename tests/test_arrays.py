@@ -12,6 +12,7 @@ import pytest
 
 import scatterops as so
 from scatterops._kernels import arguments
+from scatterops._kernels.cpu.replay import Plan
 
 from .graphs import offsets_of, power_law
 from .libraries import BFLOAT16, LIBRARIES, Stranger, require
@@ -25,7 +26,7 @@ TOTAL = np.stack([SRC[group == INDEX].sum(0) for group in range(10)])
 @pytest.fixture
 def launched(monkeypatch):
     """Every word that is passed to a kernel."""
-    seen = set()
+    seen, replay = set(), Plan.run
 
     def spy(values, words):
         signature = arguments.pack(values, words)
@@ -34,6 +35,7 @@ def launched(monkeypatch):
 
     def watch(library):
         monkeypatch.setattr(f"scatterops._kernels.{'cuda' if library.is_cuda else 'cpu'}.device.pack", spy)
+        monkeypatch.setattr(Plan, "run", lambda plan, addresses: (seen.update(addresses), replay(plan, addresses)))
         return seen
 
     return watch

@@ -41,7 +41,8 @@ def check_all(library, functions):
     assert len(cases) > 40
     for case, function in cases:
         try:
-            check_case(case, function, library)
+            for _ in range(1 if library.is_cuda else 3):  # A call is planned when it repeats, and then replayed.
+                check_case(case, function, library)
         except Exception as error:
             raise AssertionError(case.label) from error
 

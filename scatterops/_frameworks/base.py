@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from .._kernels import indexing
 from .._kernels.buffers import HOST, Buffer, Shape, device_name
+from .._kernels.cpu import replay
 from .._kernels.cpu.device import HostDevice
 from .._kernels.device import Device
+from .._kernels.values import I32, I64
 from .._primitives.backend import Array, Backend
 from .._primitives.primitive import Primitive
 
@@ -35,6 +38,10 @@ class Framework(Backend):
 
     def view(self, array: Array) -> Buffer:
         raise NotImplementedError
+
+    def small_view(self, array: Array) -> tuple[replay.Layout, int] | None:
+        """A quicker `view` of a small contiguous array on the CPU: its shape and format, and its address."""
+        return None
 
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         raise NotImplementedError
@@ -77,6 +84,9 @@ class Framework(Backend):
     def call(
         self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
     ) -> list[Array]:
+        results = self._replay(primitive, arrays, options) if out is None else None
+        if results is not None:
+            return results
         first = self.view(arrays[0])
         device = self.open(arrays[0], first.ordinal)
         try:
@@ -92,6 +102,30 @@ class Framework(Backend):
         finally:
             device.close()
         return [self.deliver(buffer) for buffer in outs]
+
+    def _replay(self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any]) -> list[Array] | None:
+        layouts, addresses = [], []
+        for array in arrays:
+            layout = None
+            if array is not None:
+                small = self.small_view(array) if isinstance(array, self.array_type) else None
+                if small is None:
+                    return None
+                layout, address = small
+                addresses.append(address)
+            layouts.append(layout)
+        recent = _recent_call(primitive.name, options, *layouts)
+        if not recent:  # Shapes that never repeat are not worth planning.
+            recent.append(None)
+            return None
+        if len(recent) == 1:
+            recent.append(replay.plan(primitive.outputs, primitive.run, layouts, options))
+        plan = recent[1]
+        if plan is None:
+            return None
+        outs = [self.allocate(shape, format, HOST) for shape, format in plan.outputs]
+        plan.run(addresses + [out.address for out in outs])
+        return [self.deliver(out) for out in outs]
 
     def _call_into(
         self, out: Array, device: Device, primitive: Primitive, buffers: Any, options: Any, specs: Any
@@ -129,6 +163,10 @@ class Framework(Backend):
             device.close()
 
     def end_of(self, index: Array, last_only: bool = False) -> Any:
+        small = None if last_only else framework_of(index).small_view(index)
+        if small and small[0][1] in (I32, I64) and 0 not in index.shape:
+            return int(index.max())
+
         def read(device: Device, buffer: Buffer) -> int:
             if not buffer.size:
                 return -1
@@ -165,7 +203,15 @@ class Framework(Backend):
         return self.deliver(buffer)
 
     def scalar(self, number: float, format: str, like: Array) -> Array:
-        return self.from_host(np.array(number, format), format, self.view(like).ordinal)
+        """Written by a kernel, since a copy from the host would wait."""
+        bits = int(np.array(number, format).view(format.replace("float", "int")))
+
+        def write(device: Device, _: Buffer) -> Buffer:
+            scalar = device.empty((), format)
+            device.launch(indexing.count_up, 1, device.table(scalar).as_bits(), 1, bits, 0)
+            return scalar
+
+        return self.deliver(self._read(like, write))
 
     def move(self, array: Array, device: Any) -> Array:
         """The array on another device: in this library if it can be there."""
@@ -185,6 +231,13 @@ class Framework(Backend):
         return self.on(marker).from_host(bits, bits.dtype.name, marker)
 
 
+@functools.lru_cache(maxsize=512)
+def _recent_call(*key: Any) -> list[replay.Plan | None]:
+    """Gains None when the call is first seen, and its plan when it is seen again."""
+    return []
+
+
+SMALL_ARRAY = 1 << 17  # items
 _PUBLIC_NAMES = {"start": "out", "sources": "graph"}
 
 

@@ -54,7 +54,13 @@ def wrap(producer: Any, name: str) -> DLPackArray:
     (address, is_read_only), steps, dtype = interface["data"], interface.get("strides"), np.dtype(interface["typestr"])
     ordinal, format = cuda_module("driver").ordinal_of(address), dtype.name if dtype.isnative else dtype.str
     buffer = Buffer(
-        address, tuple(interface["shape"]), steps and tuple(steps), format, ordinal, producer, not is_read_only
+        address,
+        tuple(map(int, interface["shape"])),
+        steps and tuple(map(int, steps)),
+        format,
+        ordinal,
+        producer,
+        not is_read_only,
     )
     return DLPackArray(buffer, interface.get("stream"))
 

@@ -1,11 +1,13 @@
 """Splits a kernel's arguments into a signature, which is compiled in, and 64-bit words, which are passed.
 
-Integers and a table's address and strides are words. Lists and named tuples are taken apart. Anything
+Integers and a table's address and strides are words; no address travels outside a table.
+Lists and named tuples are taken apart. Anything
 else, such as a string, a bool, None or a `Tile`, selects a specialisation.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -44,3 +46,17 @@ def unpack(signature: Iterable[Any], words: Iterator[Value]) -> list[Any]:
             kind, fields = entry[0], unpack(entry[1], words)
             arguments.append(kind(*fields) if hasattr(kind, "_fields") else fields)
     return arguments
+
+
+def address_positions(signature: Iterable[Any], first: int) -> Iterator[int]:
+    """Which words are addresses, if they are numbered from `first`."""
+
+    def in_tables(arguments: Iterable[Any]) -> Iterator[int]:
+        for argument in arguments:
+            if isinstance(argument, Table):
+                yield argument.address
+            elif isinstance(argument, (list, tuple)):
+                yield from in_tables(argument)
+
+    numbers: Iterator[Any] = itertools.count(first)
+    return in_tables(unpack(signature, numbers))

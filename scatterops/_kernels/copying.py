@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .buffers import Buffer
+from .tables import Table
 from .target import Extent, Tile, target
-from .values import Value
 
 
 class Axis(NamedTuple):
@@ -28,14 +28,16 @@ def merge_axes(source: Buffer, out: Buffer) -> list[Axis]:
 
 
 def copy_strided(
-    source: Value, out: Value, outer: list[Axis], inner: Axis, extent: Extent, tile: Tile, kind: str, repeats: bool
+    source: Table, out: Table, outer: list[Axis], inner: Axis, extent: Extent, tile: Tile, repeats: bool
 ) -> None:
     """`repeats` says that the source has one item for the whole inner axis."""
     for number, row in target().rows(extent.edges, extent, tile):
-        source_row, out_row, rest = source, out, number
+        source_row, out_row, rest = source.address, out.address, number
         for depth, axis in reversed(list(enumerate(outer))):
             rest, position = divmod(rest, axis.size) if depth else (rest, rest)
             source_row, out_row = source_row + position * axis.source_stride, out_row + position * axis.out_stride
         for place in row.places():
-            value = target().load(source_row + place.column * inner.source_stride, kind, 1 if repeats else tile.lanes)
+            value = target().load(
+                source_row + place.column * inner.source_stride, out.format, 1 if repeats else tile.lanes
+            )
             target().store(out_row + place.column * inner.out_stride, value.spread(tile.lanes))

@@ -20,6 +20,7 @@ from .target import Extent, Tile
 
 Allocate = Callable[[Shape, str, int], Buffer]  # from a shape, a format and a device's ordinal
 Kernel = Callable[..., None]
+IMPOSSIBLE_LENGTH = 2**56  # Refusing it keeps every size within the kernels' 64 bits.
 
 
 class Device(abc.ABC):
@@ -78,6 +79,8 @@ class Device(abc.ABC):
         return True
 
     def empty(self, shape: Shape, format: str) -> Buffer:
+        if max(shape, default=0) >= IMPOSSIBLE_LENGTH:
+            raise MemoryError(f"an array of shape {shape} is too large to allocate")
         buffer = self.allocate(shape, format, self.ordinal)
         self.held.append(buffer)
         return buffer
@@ -111,10 +114,10 @@ class Device(abc.ABC):
         extent = Extent(1, math.prod(axis.size for axis in outer), 0, 1, inner.size)
         # Vectors need adjacent items, and whatever alignment all the other strides leave.
         strides = math.gcd(*(stride for axis in outer for stride in axis[1:]))
-        tables = [Table(out.address, 0, strides, kind), Table(source.address, 0, strides, kind)]
+        tables = [Table(buffer.address, 0, strides, kind) for buffer in (source, out)]
         is_dense = inner.out_stride == item and inner.source_stride in (0, item)
         tile = self.tile(extent, tables, kind, cost=16, most_lanes=16 if is_dense else 1)
-        arguments = source.address, out.address, outer, inner, extent, tile, kind, inner.source_stride == 0
+        arguments = *tables, outer, inner, extent, tile, inner.source_stride == 0
         self.launch_rows(copy_strided, extent.edges, extent, tile, *arguments)
 
     def launch_rows(self, kernel: Kernel, rows: int, extent: Extent, tile: Tile, *arguments: Any) -> None:

@@ -108,9 +108,9 @@ def differences(offsets: Table, counts: Table, groups: Value) -> None:
         counts[group] = offsets[group + 1] - offsets[group]
 
 
-def count_up(out: Table, count: Value, step: Value) -> None:
+def count_up(out: Table, count: Value, first: Value, step: Value) -> None:
     for position in target().each(count):
-        out[position] = position * step
+        out[position] = first + position * step
 
 
 def convert(values: Table, out: Table, count: Value) -> None:

@@ -9,7 +9,7 @@ from .messages import Edge, Message
 from .reducers import REDUCERS, State
 from .tables import Table
 from .target import Extent, Place, Tile, target
-from .values import BITS, Value, constant, select
+from .values import BITS, U8, Value, constant, select
 
 
 class Segments(NamedTuple):
@@ -65,12 +65,18 @@ def _slot_bytes(reducer: str, work: str, position: str) -> int:
 class States(NamedTuple):
     """Rows of partial states in scratch memory."""
 
-    address: Any
-    row_bytes: Any
+    rows: Table
+
+    @classmethod
+    def at(cls, address: int, row_bytes: int) -> States:
+        return cls(Table(address, 0, row_bytes, U8))
+
+    def address_of(self, row: Any) -> Value:
+        return self.rows.address + row * self.rows.row_stride
 
     def _addresses(self, like: State, place: Place, row: Any) -> list[Value]:
         field_bytes = place.lanes * max(BITS[field.kind] for field in like) // 8
-        first = self.address + row * self.row_bytes + place.slot * (field_bytes * len(like))
+        first = self.address_of(row) + place.slot * (field_bytes * len(like))
         return [first + number * field_bytes for number in range(len(like))]
 
     def load(self, reduction: Reduction, place: Place, row: Any) -> State:

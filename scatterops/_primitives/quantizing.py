@@ -30,7 +30,7 @@ def _quantize(device: Device, outs: list[Buffer], x: Buffer, format: str, per_ro
 
     # Each scale's numbers are one batch with a single group.
     offsets, peaks = device.column(2, I64), device.column(scale.size, work)
-    device.launch(indexing.count_up, 2, offsets, 2, length)
+    device.launch(indexing.count_up, 2, offsets, 2, 0, length)
     magnitudes = Message("finite_magnitude", work, [device.table(x, per_row, axes)])
     by_batch = Table(peaks.address, peaks.row_stride, 0, work)
     reduction = Reduction(magnitudes, "max", [by_batch], False, position_format(length))

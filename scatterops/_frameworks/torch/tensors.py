@@ -13,7 +13,7 @@ from ..._kernels.cpu.device import advise_huge_pages
 from ..._kernels.formats import ITEM_SIZE
 from ..._primitives.backend import Array
 from ..._primitives.derivatives import Calculus
-from ..base import Framework
+from ..base import SMALL_ARRAY, Framework
 from . import internals
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
@@ -68,6 +68,17 @@ class Tensors(Framework, TorchCalculus):
             return self.view(torch.zeros(array.shape, dtype=array.dtype, device=array.device))
         steps = None if array.is_contiguous() else tuple(step * ITEM_SIZE[format] for step in array.stride())
         return Buffer(address, tuple(array.shape), steps, format, array.get_device(), array)
+
+    def small_view(self, array: Array) -> Any:
+        if (
+            not (array.is_cpu and array.is_contiguous())
+            or array.numel() > SMALL_ARRAY
+            or array.is_neg()
+            or array.is_conj()
+        ):
+            return None
+        address = array.data_ptr()
+        return ((array.shape, FORMATS[array.dtype]), address) if address else None
 
     def view_for_other(self, array: Array, name: str) -> Buffer:
         if self.needs_gradient(array):

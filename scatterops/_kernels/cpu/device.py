@@ -43,6 +43,10 @@ def _job_layout(words: int) -> tuple[Any, struct.Struct]:
     return ctypes.c_int64 * (ZEROED_WORDS + words), struct.Struct(f"{words}q")
 
 
+def is_parallel(items: int) -> bool:
+    return items >= 2 * ITEMS_FOR_A_THREAD
+
+
 def advise_huge_pages(address: int, size: int) -> None:
     """Page faults dominate a large output. NumPy asks for huge pages itself, but torch does not."""
     if sys.platform == "linux" and size >= 2 * HUGE_PAGE:
@@ -70,7 +74,7 @@ class HostDevice(Device):
         words = [threads.YIELD_ADDRESS, 1]
         function = compiled(kernel, pack(arguments, words))
         job_type, layout = _job_layout(len(words))
-        if items >= 2 * ITEMS_FOR_A_THREAD and (count := threads.thread_count()) > 1:
+        if is_parallel(items) and (count := threads.thread_count()) > 1:
             # libgomp replaces its threads when the size of the team changes, so it is all of them or one.
             job = job_type()
             layout.pack_into(job, 8 * ZEROED_WORDS, words[0], count * CLAIMS_FOR_A_THREAD, *words[2:])
@@ -105,7 +109,7 @@ class HostDevice(Device):
         count = -(-items // length)
         row_bytes = reduction.state_bytes(extent, tile)
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
-        carries = States((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
+        carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
         self.launch_rows(reduce_segments, items, extent, tile, reduction, segments, chunks, extent, tile, check)
 
@@ -121,7 +125,7 @@ class HostDevice(Device):
         tile = _tile(extent.heads, extent.width, message.work, 4 * reducer.cost, 16)
         slices = min(extent.edges // max(4 * extent.groups, 2 * ITEMS_FOR_A_THREAD) // extent.batches, 16) or 1
         row_bytes = reduction.state_bytes(extent, tile) + unsorted.COUNT_BYTES * reducer.needs_count
-        states = States(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)
+        states = States.at(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)
         arguments = reduction, keys, states, slices, extent, tile, check
         self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)
         return True

@@ -26,7 +26,7 @@ def reduce_unsorted(
     reduction: Reduction, keys: Table, states: States, slices: Value, extent: Extent, tile: Tile, check: bool
 ) -> None:
     counted = REDUCERS[reduction.reducer].needs_count
-    counts = Table(states.address + states.row_bytes - COUNT_BYTES, 0, states.row_bytes, I64)
+    counts = Table(states.address_of(1) - COUNT_BYTES, 0, states.rows.row_stride, I64)
 
     for task in host().each(extent.batches * slices):
         batch, part = divmod(task, slices)
@@ -40,7 +40,7 @@ def reduce_unsorted(
             key = check_key(keys, edge, extent.groups) if check else keys[edge]
             if tile.lanes > 1:
                 later = keys[minimum(edge + EDGES_AHEAD, extent.edges - 1)]
-                host().prefetch(states.address + (first + later) * states.row_bytes)
+                host().prefetch(states.address_of(first + later))
             with when(key.below(extent.groups), likely=True):
                 for place in row.places():
                     state = states.load(reduction, place, first + key)

@@ -124,8 +124,8 @@ class CudaDevice(Device):
 
         row_bytes = reduction.state_bytes(extent, tile)
         carry_bytes = -(-2 * extent.batches * count * row_bytes // 8) * 8
-        carries = States(self.scratch(carry_bytes + 8 * (count + 1)), row_bytes)
-        chunks = merge_path.Chunks(count, length, Table(carries.address + carry_bytes, 0, 8, I64), carries)
+        memory = self.scratch(carry_bytes + 8 * (count + 1))
+        chunks = merge_path.Chunks(count, length, Table(memory + carry_bytes, 0, 8, I64), States.at(memory, row_bytes))
 
         self.launch(
             merge_path.find_cuts, max(count, extent.groups * check) + 1, segments.offsets, chunks, extent, check
