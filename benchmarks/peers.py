@@ -1,4 +1,4 @@
-"""The other ways to reduce rows into groups. Whatever a peer can prepare from the graph is prepared outside its time."""
+"""The other ways to reduce rows into groups. What a peer can prepare from the graph is not timed."""
 
 from __future__ import annotations
 

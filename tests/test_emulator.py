@@ -17,7 +17,8 @@ gpu = libraries.Numba()
 for graph in ("power_law", "hub"):
     index = graphs.GRAPHS[graph]({EDGES}, 6000)
     sources = np.random.default_rng(0).integers(0, 6000, {EDGES})
-    keys, indptr, groups = gpu.make(np.sort(index)), gpu.make(graphs.offsets_of(index, 6000)), so.Groups(gpu.make(index), 6000)
+    keys, indptr = gpu.make(np.sort(index)), gpu.make(graphs.offsets_of(index, 6000))
+    groups = so.Groups(gpu.make(index), 6000)
     shuffled, csr = (so.Graph(gpu.make(np.stack([sources, targets])), 6000) for targets in (index, np.sort(index)))
     shuffled.targets, csr.targets
     for dtype in (np.dtype(np.float32), libraries.BFLOAT16):

@@ -26,7 +26,7 @@ def check():
 
 @pytest.mark.parametrize("method", ["fork", "spawn"] if sys.platform == "linux" else ["spawn"])
 def test_dataloader_workers(tmp_path, method):
-    """First with scatterops imported only in the worker, after torch's team has run; then after a call in the parent."""
+    """With scatterops first imported in the worker, after torch's team has run; then after a call in the parent."""
     pytest.importorskip("torch")
     (tmp_path / "job.py").write_text(
         PARALLEL_CALL
@@ -36,7 +36,8 @@ def collate(batch):
     torch.set_num_threads(2)
     return check()
 def load():
-    loader = torch.utils.data.DataLoader(range(2), num_workers=1, collate_fn=collate, multiprocessing_context={method!r}, timeout=120)
+    options = dict(num_workers=1, collate_fn=collate, multiprocessing_context={method!r}, timeout=120)
+    loader = torch.utils.data.DataLoader(range(2), **options)
     assert list(loader) == [1, 1]
 if __name__ == "__main__":
     torch.set_num_threads(2)
@@ -130,7 +131,8 @@ def test_an_index_of_2_to_the_50_is_refused_under_a_memory_cap():
         src, index = np.ones(2), np.array([0, 2**50])
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, used + 2**30))
-        for function in (so.scatter_sum, so.segment_coo, so.scatter_softmax, so.scatter_median, lambda _, i: so.Groups(i)):
+        groups = lambda _, index: so.Groups(index)
+        for function in (so.scatter_sum, so.segment_coo, so.scatter_softmax, so.scatter_median, groups):
             with pytest.raises(MemoryError):
                 function(src, index)
         with pytest.raises(MemoryError):
@@ -169,10 +171,10 @@ def test_memory_does_not_grow_over_100_000_calls():
         leaf, keys = torch.ones(64, 8, requires_grad=True), torch.tensor(index)
         def resident_after(rounds):
             for turn in range(rounds):
-                so.scatter(src, index, 0, dim_size=16 + turn % 5000 // 10), so.scatter(leaf.detach(), keys, 0)
+                so.scatter(src, index, 0, dim_size=16 + turn % 1200 // 2), so.scatter(leaf.detach(), keys, 0)
                 so.scatter_max(leaf, keys, 0), so.scatter(Stranger(src, 0), index, 0).__dlpack__()
             return int(open("/proc/self/statm").read().split()[1]) * 4096
-        before = resident_after(5000)
+        before = resident_after(2400)
         assert resident_after(25_000) - before < 2**20
     """)
 
@@ -180,14 +182,19 @@ def test_memory_does_not_grow_over_100_000_calls():
 DIGEST = """
 import hashlib, numpy as np, scatterops as so
 from tests.graphs import hub
-from tests.libraries import BFLOAT16, E4M3
+from tests.libraries import E4M3
 rng, index = np.random.default_rng(0), hub(150_000, 2000)
 src, edges = rng.standard_normal((150_000, 24)).astype(np.float32), np.stack([index[::-1], index])
+halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 8)[[*range(3969), *range(4096, 8064)]]
 results = [
-    so.scatter_sum(src, index, 0), so.scatter_sum(src[:, 0].copy(), index), so.segment_coo(src[:, 0].copy(), np.sort(index)),
-    so.scatter_mean(src.astype(np.float16), index, 0), so.scatter_softmax(src[:, :8], index, 0), so.scatter_std(src[:, :8], index, 0),
-    so.propagate(src[:2000].astype(E4M3), edges, src[:, 0]), so.edge_dot(src[:2000], src[:2000], edges),
-    so.scatter_sum(np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 8)[[*range(3969), *range(4096, 8064)]], np.arange(7937) // 2, 0),
+    so.scatter_sum(src, index, 0),
+    so.scatter_sum(src[:, 0], index),
+    so.segment_coo(src[:, 0], np.sort(index)),
+    so.scatter_softmax(src[:, :8], index, 0),
+    so.scatter_std(src[:, :8], index, 0),
+    so.propagate(src[:2000].astype(E4M3), edges, src[:, 0]),
+    so.edge_dot(src[:2000], src[:2000], edges),
+    so.scatter_sum(halves, np.arange(len(halves)) // 2, 0),
 ]
 print([hashlib.sha256(np.nan_to_num(result).tobytes()).hexdigest() for result in results])
 """

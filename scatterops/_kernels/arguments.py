@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .formats import ITEM_SIZE
 from .tables import Table
 from .target import Tile
 from .values import Value
@@ -25,7 +26,8 @@ def pack(arguments: Iterable[Any], words: list[int]) -> tuple[Any, ...]:
             signature.append(int)
         elif kind is Table:
             words += (argument.address, argument.batch_stride, argument.row_stride)
-            signature.append((Table, (argument.format, argument.role, argument.per)))
+            is_dense = argument.row_stride == ITEM_SIZE[argument.format]
+            signature.append((Table, (argument.format, argument.role, argument.per), is_dense))
         elif kind is not Tile and isinstance(argument, (list, tuple)):
             signature.append((kind, pack(argument, words)))
         else:
@@ -41,7 +43,9 @@ def unpack(signature: Iterable[Any], words: Iterator[Value]) -> list[Any]:
         elif type(entry) is not tuple:
             arguments.append(entry)
         elif entry[0] is Table:
-            arguments.append(Table(next(words), next(words), next(words), *entry[1]))
+            table = Table(next(words), next(words), next(words), *entry[1])
+            table.row_stride = ITEM_SIZE[table.format] if entry[2] else table.row_stride
+            arguments.append(table)
         else:
             kind, fields = entry[0], unpack(entry[1], words)
             arguments.append(kind(*fields) if hasattr(kind, "_fields") else fields)

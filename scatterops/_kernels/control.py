@@ -81,6 +81,15 @@ def loop(start: Any, stop: Any, step: Any = 1, kind: str = I64) -> Iterator[Valu
         counter.add(step)
 
 
+def unrolled(start: Any, stop: Value, times: int) -> Iterator[Value]:
+    """Like `loop`, with the body emitted several times."""
+    rest = stop - ((stop - start) & (times - 1))
+    for first in loop(start, rest, times):
+        yield from (first + ahead for ahead in range(times))
+    if times > 1:
+        yield from loop(rest, stop)
+
+
 def search(count: Value, is_before: Callable[[Value], Value]) -> Value:
     """The first of 0..count for which `is_before` fails, by bisection. It stays in range on unsorted data."""
     low, high = Variable(as_value(0, count.kind)), Variable(count)

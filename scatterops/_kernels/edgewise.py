@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import operator
 
 from .control import Variable, branch, when
 from .formats import ITEM_SIZE
@@ -78,10 +78,6 @@ def _write_sums(message: Message, out: Table, row: Row, edge: Edge, later: Edge,
         sums = Variable(constant(0, message.work, tile.lanes))
         for place in row.places_in(head):
             sums.add(select(place.fresh(), _value(message, place, edge, later, tile), 0))
-        total: Any = sums.get()
-        while total.lanes > 1:
-            low, high = total.halves()
-            total = low + high
-        total = row.total(total)
+        total = row.total(sums.get().fold(operator.add))
         with when(row.is_leader()):
             out.store(Place(row.batch, head, 0, 1, 0), edge.id, total)

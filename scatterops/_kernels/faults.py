@@ -62,6 +62,12 @@ def check_ascent(table: Table, position: Value, is_first: Value, fault: Fault) -
         require(value >= previous, fault, table, position, value, previous)
 
 
+def check_entry(keys: Table, position: Value, groups: Value, ascending: bool) -> None:
+    check_key(keys, position, groups)
+    if ascending:
+        check_ascent(keys, position, position == 0, Fault.UNSORTED)
+
+
 def check_offset(offsets: Table, position: Value, is_first: Value, edges: Value) -> None:
     offset = offsets[position]
     require(offset.view(U64) <= edges, Fault.OFFSET, offsets, position, offset, edges)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .control import Variable, loop, repeat, search, when
-from .faults import Fault, check_ascent, check_key, check_offset
+from .faults import Fault, check_ascent, check_entry, check_key, check_offset
 from .tables import Table
 from .target import Extent, Tile, target
 from .values import I64, Value, minimum, select
@@ -23,10 +23,8 @@ class Span(NamedTuple):
 
 
 def check_index(keys: Table, edges: Value, groups: Value, ascending: bool) -> None:
-    for edge in target().each(edges):
-        check_key(keys, edge, groups)
-        if ascending:
-            check_ascent(keys, edge, edge == 0, Fault.UNSORTED)
+    for edge in target().suspects(keys, edges, groups, ascending):
+        check_entry(keys, edge, groups, ascending)
 
 
 def check_offsets(offsets: Table, span: Span) -> None:

@@ -1,6 +1,6 @@
 """Reducers as data. Every traversal, on either device, runs any of them.
 
-`merge` always gets the earlier edges on its left, which is how the first of equals wins.
+`step` gets the edges in the caller's order, while `merge` may get two states that are interleaved.
 """
 
 from __future__ import annotations
@@ -122,10 +122,13 @@ class ExtremeWithArg(Extreme):
         return [*super().identity(work, position), (NO_EDGE, position)]
 
     def step(self, state: State, value: Value, edge: Value) -> State:
-        return self.merge(state, (value, edge.to(state[1].kind)))
+        replace = self.beats(value, state[0]) | (state[1] < 0)
+        return select(replace, value, state[0]), select(replace, edge.to(state[1].kind), state[1])
 
     def merge(self, left: State, right: State) -> State:
-        replace = self.beats(right[0], left[0]) | (left[1] < 0)
+        unsigned = f"u{left[1].kind}"  # So that NO_EDGE comes last.
+        is_earlier = right[1].view(unsigned) < left[1].view(unsigned)
+        replace = self.beats(right[0], left[0]) | (is_earlier & ~self.beats(left[0], right[0]))
         return select(replace, right[0], left[0]), select(replace, right[1], left[1])
 
     def finish(self, state: State, count: Value, start: Value | None, edges: Value) -> State:

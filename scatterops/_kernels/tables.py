@@ -6,7 +6,7 @@ from typing import Any
 
 from .formats import FORMATS, ITEM_SIZE
 from .target import Place, target
-from .values import I64, Value, as_value
+from .values import I64, Value, as_value, vector
 
 # Which row an edge reads: its own, its group's, or its source node's.
 EDGE, GROUP, SOURCE = "edge", "group", "source"
@@ -15,7 +15,10 @@ FEATURE, HEAD, ROW = "feature", "head", "row"
 
 
 class Table:
-    """Holds integers on the way to a launch, and `Value`s inside the kernel. Strides are in bytes."""
+    """Holds integers on the way to a launch, and `Value`s inside the kernel. Strides are in bytes.
+
+    A `row_stride` of one item is compiled in, and so stays an integer.
+    """
 
     __slots__ = ("address", "batch_stride", "format", "per", "role", "row_stride")
 
@@ -44,6 +47,12 @@ class Table:
         """The stored bits. Decoding waits for them, so a kernel that wants loads in flight does it later."""
         lanes = place.lanes if self.per == FEATURE else 1
         return target().load(self.address_of(place, row), FORMATS[self.format].stored, lanes)
+
+    def fetch_rows(self, place: Place, first: Value, count: int) -> Value:
+        """The stored bits of one column of consecutive rows, as lanes."""
+        if isinstance(self.row_stride, int):
+            return target().load(self.address_of(place, first), FORMATS[self.format].stored, count)
+        return vector([self.fetch(place, first + row) for row in range(count)])
 
     def decode(self, bits: Value) -> Value:
         return FORMATS[self.format].decode(bits)

@@ -48,6 +48,9 @@ class Place(NamedTuple):
         return lane_numbers(self.lanes) >= as_value(self.repeated, I32)
 
 
+FIRST_COLUMN = Place(batch=0, head=0, column=0, lanes=1, slot=0)
+
+
 class Row(abc.ABC):
     """The part of a row of features that this thread covers."""
 
@@ -98,6 +101,10 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def each(self, count: Any) -> Iterator[Value]:
         """A parallel loop."""
+
+    def suspects(self, keys: Any, edges: Value, groups: Value, ascending: bool) -> Iterator[Value]:
+        """A parallel loop over at least those positions of an index that are at fault."""
+        return self.each(edges)
 
     @abc.abstractmethod
     def each_by_team(self, count: Any) -> Iterator[tuple[Value, Team]]:

@@ -143,6 +143,10 @@ class Value:
         middle = self.lanes // 2
         return self.shuffle(range(middle)), self.shuffle(range(middle, self.lanes))
 
+    def fold(self, operation: Callable[[Value, Value], Value]) -> Value:
+        """Combines the lanes into one, half against half."""
+        return self if self.lanes == 1 else operation(*self.halves()).fold(operation)
+
     def map(self, function: Callable[[Value], Value]) -> Value:
         return vector([function(lane) for lane in self.scalars()])
 

@@ -16,7 +16,7 @@ from .grouped import Outputs, reducer_for
 from .indices import SORT
 from .primitive import Primitive, Spec
 
-# The edges in the caller's order, then sorted by target, then sorted by source. A sort that is None is done on the spot.
+# The edges in the caller's order, then by target, then by source. A sort that is None is done on the spot.
 EDGE_ARRAYS = ("sources", "targets", "indptr", "order", "neighbours", "back_indptr", "back_order", "back_neighbours")
 
 

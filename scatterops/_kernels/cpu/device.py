@@ -20,12 +20,12 @@ from ..formats import ITEM_SIZE
 from ..merge_path import Chunks
 from ..reducers import REDUCERS
 from ..reductions import Reduction, Segments, States
-from ..tables import Table
+from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
 from . import sorting, threads, unsorted
 from .compiler import compiled, vector_bytes
-from .segments import reduce_segments
+from .segments import COLUMN_LANES, reduce_segments
 from .target import ZEROED_WORDS
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
@@ -34,6 +34,7 @@ UNROLLED_VECTORS = 16
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK, MOST_CHUNKS = 64, 4096, 4096
 HUGE_PAGE = 2 << 20
+NARROW = 8  # Wider rows are worth sorting.
 SMALL_SCRATCH = ctypes.c_char * 8192
 NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul"})
 
@@ -111,20 +112,27 @@ class HostDevice(Device):
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        self.launch_rows(reduce_segments, items, extent, tile, reduction, segments, chunks, extent, tile, check)
+        across = (
+            extent.heads * extent.width == 1
+            and extent.edges >= COLUMN_LANES
+            and segments.order is None
+            and reduction.message.work in (F32, F64)
+            and all(table.role == EDGE for table in reduction.message.tables)
+        )
+        self.launch_rows(reduce_segments, items, extent, tile, reduction, segments, chunks, extent, tile, check, across)
 
     def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
         is_small = (extent.edges + extent.groups) * extent.width <= ITEMS_FOR_A_THREAD
-        if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= 4 or is_small):
+        if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= NARROW or is_small):
             return False
         message = reduction.message
         if message.work == F32 and reduction.reducer in ("sum", "mean"):  # A long float32 sum would stall.
             message = message._replace(work=F64)
             reduction = Reduction(message, *reduction[1:])
         reducer = REDUCERS[reduction.reducer]
-        tile = _tile(extent.heads, extent.width, message.work, 4 * reducer.cost, 16)
+        tile = _tile(extent.heads, extent.width, message.work, 2 * reducer.cost, 16)
         slices = min(extent.edges // max(4 * extent.groups, 2 * ITEMS_FOR_A_THREAD) // extent.batches, 16) or 1
-        row_bytes = reduction.state_bytes(extent, tile) + unsorted.COUNT_BYTES * reducer.needs_count
+        row_bytes = unsorted.row_bytes(reduction, extent, tile)
         states = States.at(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)
         arguments = reduction, keys, states, slices, extent, tile, check
         self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)

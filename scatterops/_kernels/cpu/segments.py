@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ..control import Variables, branch, loop
 from ..edgewise import prefetch
 from ..formats import ITEM_SIZE
 from ..merge_path import Chunks, find_cuts, finish_split_groups
+from ..messages import Edge
 from ..reducers import State
 from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, FEATURE, SOURCE
 from ..target import Extent, Place, Tile
-from ..values import Value, clamp, maximum, minimum, select
+from ..values import I32, U32, Value, clamp, lane_numbers, maximum, minimum, select
 from .target import HostRow, host
 
 BYTES_AHEAD = 4096
+COLUMN_LANES = 16  # on every CPU, since the order of the sum follows from it
 
 
 class _Accumulator:
@@ -36,16 +40,31 @@ class _Accumulator:
 
 
 def reduce_segments(
-    reduction: Reduction, segments: Segments, chunks: Chunks, extent: Extent, tile: Tile, check: bool
+    reduction: Reduction, segments: Segments, chunks: Chunks, extent: Extent, tile: Tile, check: bool, across: bool
 ) -> None:
+    """`across` lays the lanes across the edges, for a single column that is read in order."""
     find_cuts(segments.offsets, chunks, extent, check)
     for task in host().each(extent.batches * chunks.count):
         batch, chunk = divmod(task, chunks.count)
-        _reduce_chunk(reduction, segments, chunks, chunk, HostRow(batch, extent, tile))
+        _reduce_chunk(
+            reduction,
+            segments,
+            chunks,
+            chunk,
+            HostRow(batch, extent, tile),
+            _accumulate_column if across else _accumulate,
+        )
     finish_split_groups(reduction, segments.offsets, chunks, extent, tile, 1)
 
 
-def _reduce_chunk(reduction: Reduction, segments: Segments, chunks: Chunks, chunk: Value, row: HostRow) -> None:
+def _reduce_chunk(
+    reduction: Reduction,
+    segments: Segments,
+    chunks: Chunks,
+    chunk: Value,
+    row: HostRow,
+    accumulate: Callable[..., None],
+) -> None:
     offsets, extent = segments.offsets, row.extent
     first, begin = chunks.start(chunk, offsets, extent)
     last, end = chunks.start(chunk + 1, offsets, extent)
@@ -53,7 +72,7 @@ def _reduce_chunk(reduction: Reduction, segments: Segments, chunks: Chunks, chun
     state = _Accumulator(reduction, row.tile, chunks.carries, tail)
     for group in loop(first, minimum(last + 1, extent.groups)):
         low, high = offsets[group], offsets[group + 1]
-        _accumulate(reduction, segments, row, state, group, maximum(low, begin), minimum(high, end))
+        accumulate(reduction, segments, row, state, group, maximum(low, begin), minimum(high, end))
         with branch((low >= begin) & (group < last), likely=True) as (whole, split):
             with whole:
                 for place in row.places():
@@ -80,3 +99,29 @@ def _accumulate(
         for place in row.places():
             prefetch(scattered + streamed, place, later, tile)
             state[place] = reduction.step(state[place], place, edge)
+
+
+def _accumulate_column(
+    reduction: Reduction, segments: Segments, row: HostRow, state: _Accumulator, group: Value, begin: Value, end: Value
+) -> None:
+    """Most groups fit one masked step, so there is no loop whose length would be mispredicted."""
+    (place,) = row.places()
+
+    def step(before: State, first: Value) -> State:
+        bits = [table.fetch_rows(place, first, COLUMN_LANES) for table in reduction.message.tables]
+        edges = first.to(reduction.position) + lane_numbers(COLUMN_LANES)
+        return reduction.step(before, place._replace(lanes=COLUMN_LANES), Edge(edges), bits)
+
+    # The masked step takes what whole ones leave over, from a window that stays inside the array.
+    leftover = begin + ((end - begin - 1) & (COLUMN_LANES - 1)) + 1
+    window, nothing = minimum(begin, row.extent.edges - COLUMN_LANES), reduction.identity(COLUMN_LANES)
+    lane = lane_numbers(COLUMN_LANES) - (begin - window).to(I32)
+    is_member = lane.view(U32) < (minimum(leftover, end) - begin).to(U32)
+    lanes = Variables([select(is_member, a, b) for a, b in zip(step(nothing, window), nothing, strict=True)])
+    for first in loop(leftover, end, COLUMN_LANES):
+        lanes.set(step(lanes.get(), first))
+    total = lanes.get()
+    while total[0].lanes > 1:
+        low, high = zip(*(field.halves() for field in total), strict=True)
+        total = reduction.merge(low, high)
+    state[place] = total

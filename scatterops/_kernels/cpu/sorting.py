@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
-from ..control import Variable, loop, search, when
-from ..faults import check_key
-from ..indexing import check_index
+from ..control import Variable, loop, search, unrolled, when
+from ..faults import check_entry, check_key
 from ..tables import Table
 from ..values import U64, Value, maximum, minimum, select
 from .target import host
 
 EDGES_AHEAD = 16
+CACHED_KEYS = 16384  # checked and then read again from the cache
 
 
 def find_offsets(keys: Table, offsets: Table, edges: Value, groups: Value, check: bool) -> None:
-    """Has no branch for each group, which would be mispredicted."""
-    if check:
-        check_index(keys, edges, groups, ascending=True)
     # One more position, past the last edge, opens the groups that no edge names.
-    for begin, end in host().ranges(edges + 1):
+    for begin, end in host().ranges(edges + 1, most=CACHED_KEYS):
         stop = minimum(end, edges)
-        before, last = Variable(-1), Variable(groups)
-        with when(begin > 0):
-            before.set(keys[begin - 1])
-        with when(end <= edges):
-            last.set(keys[end - 1])
-        # This range owns the groups that start in it. Going backwards leaves each with its first edge.
-        for group in loop(before.get() + 1, last.get() + 1):
-            offsets[group] = stop
-        continued = search(stop - begin, lambda edge: keys[begin + edge] <= before.get())  # noqa: B023
-        for back in loop(1, stop - begin - continued + 1):
-            offsets[keys[stop - back]] = stop - back
-        start = Variable(stop)
-        for back in loop(0, last.get() - before.get()):
-            start.set(minimum(start.get(), offsets[last.get() - back]))
-            offsets[last.get() - back] = start.get()
+        if check:
+            for edge in loop(host().sound_until(keys, maximum(begin - 1, 0), stop, groups, True), stop):
+                check_entry(keys, edge, groups, ascending=True)
+        with when(~host().has_failed()):
+            before, last = Variable(-1), Variable(groups)
+            with when(begin > 0):
+                before.set(keys[begin - 1])
+            with when(end <= edges):
+                last.set(keys[end - 1])
+            _open_groups(keys, offsets, begin, stop, before.get(), last.get())
+
+
+def _open_groups(keys: Table, offsets: Table, begin: Value, stop: Value, before: Value, last: Value) -> None:
+    """Writes the offsets of the groups after `before`, up to `last`, with no branch to mispredict."""
+    for group in unrolled(before + 1, last + 1, 4):
+        offsets[group] = stop
+    continued = search(stop - begin, lambda edge: keys[begin + edge] <= before)
+    for back in unrolled(1, stop - begin - continued + 1, 8):  # Backwards, so that each group keeps its first edge.
+        offsets[keys[stop - back]] = stop - back
+    start = Variable(stop)
+    for back in unrolled(0, last - before, 2):
+        start.set(minimum(start.get(), offsets[last - back]))
+        offsets[last - back] = start.get()
 
 
 def counting_sort(
@@ -50,9 +55,9 @@ def counting_sort(
         return count * part // slices, count * (part + 1) // slices
 
     for part in host().each(slices):
-        for bucket in loop(part * buckets, (part + 1) * buckets):
+        for bucket in unrolled(part * buckets, (part + 1) * buckets, 8):
             cursors[bucket] = 0
-        for edge in loop(*share(edges, part)):
+        for edge in unrolled(*share(edges, part), 2):
             bucket = part * buckets + bucket_of(check_key(keys, edge, groups) if check else keys[edge])
             cursors[bucket] = cursors[bucket] + 1
 

@@ -8,6 +8,7 @@ running one, so any number of threads may join, early or late.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,7 +17,8 @@ from llvmlite import ir
 from ..control import Variable, loop, repeat, when
 from ..faults import RECORD_WORDS
 from ..formats import round_to_small_float
-from ..target import Extent, Place, Row, Target, Team, Tile, target
+from ..tables import Table
+from ..target import FIRST_COLUMN, Extent, Place, Row, Target, Team, Tile, target
 from ..values import (
     BITS,
     BOOL,
@@ -37,6 +39,7 @@ from ..values import (
 )
 
 MOST_PHASES = 6
+SCREENED = 8
 # The job starts with the fault record and two counters for each phase. Then come the address of the
 # system's yield function, how many claims to cut a phase into, and the kernel's arguments.
 ZEROED_WORDS = RECORD_WORDS + 2 * MOST_PHASES
@@ -92,6 +95,9 @@ class HostTarget(Target):
     def _add_shared(self, number: int, amount: Value) -> Value:
         return Value(builder().atomic_rmw("add", self._shared_word(number), amount.node, "acq_rel"), I64)
 
+    def has_failed(self) -> Value:
+        return self._read_shared(0) != 0
+
     def load(self, address: Value, kind: str, lanes: int = 1) -> Value:
         return Value(builder().load(_pointer(address, ir_type(kind, lanes)), align=1), kind)
 
@@ -113,7 +119,7 @@ class HostTarget(Target):
         begin = Variable(self._add_shared(claimed, length))
         for _ in repeat(lambda: begin.get() < count):
             end = minimum(begin.get() + length, count)
-            with when(self._read_shared(0) == 0):
+            with when(~self.has_failed()):
                 yield begin.get(), end
             self._add_shared(done, end - begin.get())
             begin.set(self._add_shared(claimed, length))
@@ -123,6 +129,22 @@ class HostTarget(Target):
     def each(self, count: Any) -> Iterator[Value]:
         for begin, end in self.ranges(count):
             yield from loop(begin, end)
+
+    def suspects(self, keys: Any, edges: Value, groups: Value, ascending: bool) -> Iterator[Value]:
+        for begin, end in self.ranges(edges):
+            yield from loop(self.sound_until(keys, begin, end, groups, ascending), end)
+
+    def sound_until(self, keys: Table, begin: Value, end: Value, groups: Value, ascending: bool) -> Value:
+        """Screens a range of an index with vectors. Whatever is at fault lies at or after the result."""
+        stop = end - ((end - begin) & (SCREENED - 1))
+        signs = Variable(constant(0, I64, SCREENED))  # A difference that must not be negative is ORed in.
+        for first in loop(begin, stop, SCREENED):
+            run = keys.fetch_rows(FIRST_COLUMN, first, SCREENED).to(I64)
+            signs.set(signs.get() | run | (groups - 1 - run))
+            if ascending:
+                previous = run.shuffle([0, *range(SCREENED - 1)])
+                signs.set(signs.get() | (run - previous) | (keys[first] - keys[maximum(first - 1, 0)]))
+        return select(signs.get().fold(operator.or_) < 0, begin, stop)
 
     def each_by_team(self, count: Any) -> Iterator[tuple[Value, Team]]:
         for item, _ in self.ranges(count, most=1):

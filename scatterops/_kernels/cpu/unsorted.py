@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..control import Variable, Variables, loop, when
+from ..control import Variable, Variables, loop, unrolled, when
 from ..faults import check_key
 from ..messages import Edge
 from ..reducers import REDUCERS
@@ -22,21 +22,28 @@ EDGES_AHEAD = 24
 COUNT_BYTES = 8  # at the end of each row of states, for the reducers that need it
 
 
+def row_bytes(reduction: Reduction, extent: Extent, tile: Tile) -> int:
+    return reduction.state_bytes(extent, tile) + COUNT_BYTES * REDUCERS[reduction.reducer].needs_count
+
+
 def reduce_unsorted(
     reduction: Reduction, keys: Table, states: States, slices: Value, extent: Extent, tile: Tile, check: bool
 ) -> None:
     counted = REDUCERS[reduction.reducer].needs_count
+    if tile.heads and tile.vectors:  # A stride that is compiled in saves a multiplication for each edge.
+        states = States.at(states.rows.address, row_bytes(reduction, extent._replace(heads=tile.heads), tile))
+    times = 4 if tile == Tile(1, 1, 1) else 1
     counts = Table(states.address_of(1) - COUNT_BYTES, 0, states.rows.row_stride, I64)
 
     for task in host().each(extent.batches * slices):
         batch, part = divmod(task, slices)
         row, first = HostRow(batch, extent, tile), task * extent.groups
-        for group in loop(first, first + extent.groups):
+        for group in unrolled(first, first + extent.groups, times):
             for place in row.places():
                 states.store(place, group, reduction.identity(tile.lanes))
             if counted:
                 counts[group] = 0
-        for edge in loop(extent.edges * part // slices, extent.edges * (part + 1) // slices):
+        for edge in unrolled(extent.edges * part // slices, extent.edges * (part + 1) // slices, times):
             key = check_key(keys, edge, extent.groups) if check else keys[edge]
             if tile.lanes > 1:
                 later = keys[minimum(edge + EDGES_AHEAD, extent.edges - 1)]
