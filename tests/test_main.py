@@ -1,0 +1,154 @@
+"""`python -m scatterops` and its `warmup`."""
+
+import io
+import os
+import re
+import subprocess
+import sys
+
+import numba
+import pytest
+
+import scatterops as so
+from scatterops.__main__ import main
+from scatterops._diagnostics import libraries
+from scatterops._diagnostics.progress import show_progress
+from scatterops._kernels import cache
+
+from .libraries import has_cuda, is_installed
+
+AS_MODULE = "import runpy; runpy.run_module('scatterops', run_name='__main__')"
+
+
+def python(code, *arguments, hidden=(), **variables):
+    """Runs code in a process for which the `hidden` packages are not installed."""
+    command = [sys.executable, "-c", f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n{code}", *arguments]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=900)
+
+
+def has_row(output, label, text):
+    return re.search(rf"(?m)^{label} +{text}", output)
+
+
+def test_the_report_describes_the_machine_and_checks_every_library(capsys):
+    assert main([]) == 0
+    output = capsys.readouterr().out
+    for label, text in [
+        ("scatterops", so.__version__),
+        ("Packages", f".*numba {numba.__version__}"),
+        ("CPU features", r"\w"),
+        ("Threads", r"\d"),
+        ("Cache", re.escape(str(cache.folder()))),
+        ("CUDA", r"driver \d" if has_cuda() else "not used"),
+        *((f"{name} cpu", "ok") for name in ("numpy", "torch", "jax") if is_installed(name)),
+        *([("cuda:0", "toolkit .* builds"), ("numba cuda:0", "ok")] if has_cuda() else []),
+        ("Self-check", "passed"),
+    ]:
+        assert has_row(output, label, text), output
+
+
+def test_numba_and_numpy_are_enough():
+    done = python(AS_MODULE, hidden=("torch", "jax", "cupy", "numba_cuda", "ml_dtypes", "scipy"))
+    assert done.returncode == 0, done.stderr
+    assert has_row(done.stdout, "CUDA", "not used: CUDA arrays need Numba-CUDA")
+    assert has_row(done.stdout, "numpy cpu", "ok")
+
+
+def test_a_wrong_kernel_and_a_broken_library_are_both_reported_and_fail(tmp_path):
+    (tmp_path / "jax.py").write_text("raise OSError('jaxlib does not load')")
+    sabotage = f"""
+sys.path.insert(0, {str(tmp_path)!r})
+from scatterops._kernels.reducers import REDUCERS
+REDUCERS["argmax"] = REDUCERS["argmin"]
+"""
+    done = python(sabotage + AS_MODULE, hidden=("torch", "cupy", "numba_cuda"), NUMBA_CACHE_DIR=str(tmp_path))
+    assert done.returncode == 1
+    assert has_row(done.stdout, "numpy cpu", "FAILED: .*scatter_max gave wrong values")
+    assert has_row(done.stdout, "jax", "FAILED: OSError: jaxlib does not load")
+    assert has_row(done.stdout, "Self-check", "FAILED: numpy cpu, jax")
+
+
+def test_a_toolkit_that_is_too_new_for_the_driver_fails(gpu, monkeypatch, capsys):
+    monkeypatch.setattr("scatterops._kernels.cuda.driver.driver_version", lambda: (11, 8))
+    monkeypatch.setattr(libraries, "installed", lambda: ["numpy"])
+    assert main([]) == 1
+    assert has_row(
+        capsys.readouterr().out, "cuda:0", r"FAILED: .*toolkit is \d+\.\d+ but the driver supports CUDA 11.8"
+    )
+
+
+TRAINING = """
+import torch, scatterops as so
+for nodes, edges in [(5, 30), (3000, 70_000)]:
+    x, edge_index = torch.randn(nodes, 8, requires_grad=True), torch.randint(nodes, (2, edges))
+    for reduce in ("sum", "mean", "max"):
+        so.scatter(so.gather(x, edge_index[0], 0), edge_index[1], 0, reduce=reduce).square().sum().backward()
+"""
+ON_THE_GPU = """
+import numpy as np, scatterops as so
+from numba import cuda
+for nodes, edges in [(5, 30), (700, 9000)]:
+    x, edge_index = np.ones((nodes, 1), np.float32), np.random.default_rng(0).integers(nodes, size=(2, edges))
+    so.propagate(cuda.to_device(x), so.Graph(cuda.to_device(edge_index), nodes), reduce="mean").copy_to_host()
+"""
+
+
+def check_nothing_compiles_after_warmup(folder, options, workload, hidden=()):
+    def kernels():
+        return {entry.name: entry.stat().st_mtime_ns for entry in (folder / "scatterops").iterdir()}
+
+    done = python(AS_MODULE, "warmup", *options.split(), hidden=hidden, NUMBA_CACHE_DIR=str(folder))
+    assert done.returncode == 0, done.stderr
+    assert "] 0/1 " in done.stderr and "#] 1/1 done" in done.stderr
+    warm = kernels()
+    assert f"({len(warm)} kernels" in done.stdout
+    done = python(workload, NUMBA_CACHE_DIR=str(folder))
+    assert done.returncode == 0, done.stderr
+    assert kernels() == warm
+
+
+def test_training_compiles_nothing_after_warmup(tmp_path):
+    pytest.importorskip("torch")
+    check_nothing_compiles_after_warmup(tmp_path, "--widths 8 --functions scatter --devices cpu", TRAINING)
+
+
+def test_the_gpu_compiles_nothing_after_warmup(gpu, tmp_path):
+    options = "--widths 1 --functions propagate --devices cuda:0"
+    check_nothing_compiles_after_warmup(tmp_path, options, ON_THE_GPU, hidden=("torch",))
+
+
+def test_warmup_of_every_family_without_torch(monkeypatch, capsys):
+    monkeypatch.setattr(libraries, "installed", lambda: ["numpy"])
+    assert main(["warmup", "--widths", "1", "--devices", "cpu"]) == 0
+    output, progress = capsys.readouterr()
+    assert has_row(output, "cpu", "forward only")
+    assert "4/4 done" in progress
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu"])
+def test_warmup_refuses_a_device_that_is_not_there(device, capsys):
+    assert main(["warmup", "--devices", device]) == 1
+    assert f"there is no device {device}" in capsys.readouterr().err
+
+
+def test_warmup_refuses_a_cache_that_cannot_be_written(tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
+    assert main(["warmup"]) == 1
+    assert "cannot write to" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["--widths 0", "--widths wide", "--types int3", "--functions all"])
+def test_warmup_refuses_bad_options(option, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["warmup", *option.split()])
+    assert f"argument {option.split()[0]}" in capsys.readouterr().err
+
+
+def test_a_terminal_gets_one_line_that_is_redrawn(monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    for done in range(3):
+        show_progress(done, 2, "label")
+    _, *frames = terminal.getvalue().split("\r")
+    assert [(frame.count("#"), frame.count("\n")) for frame in frames] == [(0, 0), (15, 0), (30, 1)]
