@@ -1,0 +1,106 @@
+"""What `accelerate` leaves in a model. Pickles name this module and the three names in `__all__`: never move them."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import GATConv
+
+from . import _fused
+from ._cache import Cache, set_in_pass
+from ._layers import Kind, kind_of, obstacle
+from ._worth import is_worthwhile
+
+__all__ = ["Hook", "begin_pass", "end_pass"]
+VERSION = 1
+
+
+def begin_pass(model: Any, inputs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        set_in_pass(True)
+
+
+def end_pass(model: Any, inputs: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        set_in_pass(False)
+
+
+def why_not_fused(layer: Any) -> str | None:
+    reason, kind = obstacle(layer), kind_of(layer)
+    if reason is not None or kind is None:
+        return reason
+    for name in kind.hooked:
+        if name != "forward" and not isinstance(layer.__dict__.get(name), Hook):
+            return f"{name} was replaced on the layer" if name in layer.__dict__ else "accelerate has not been called"
+    return None
+
+
+def _width(layer: Any, x: Any) -> Any:
+    """Of the messages that this input of `forward` or `edge_updater` will make."""
+    if hasattr(layer, "out_channels"):
+        return layer.out_channels * getattr(layer, "heads", 1)
+    return _row_size(x)
+
+
+def _row_size(x: Any) -> Any:
+    x = x[0] if isinstance(x, (tuple, list)) and x else x
+    return x.shape[1:].numel() if isinstance(x, Tensor) else 0
+
+
+class Hook:
+    """Stands for one method of one layer, and runs the class's own unless the fused form applies."""
+
+    def __init__(self, layer: Any, name: str) -> None:
+        self.layer, self.name, self.cache = layer, name, Cache()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer, kind = self.layer, kind_of(self.layer)
+        if kind is not None and self._is_worthwhile(args, kwargs) and why_not_fused(layer) is None:
+            result = self._run_fused(kind, args, kwargs)
+            if result is not None:
+                return result
+        return getattr(type(layer), self.name)(layer, *args, **kwargs)
+
+    def _is_worthwhile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """It comes first, since it is all that a small batch pays for."""
+        if self.name == "forward":
+            if torch.compiler.is_compiling():  # Nothing is kept there, so PyG's own preparation is as good.
+                return False
+            edge_index = args[1] if len(args) > 1 else kwargs.get("edge_index")
+            width = _width(self.layer, args[0] if args else kwargs.get("x"))
+        else:
+            edge_index = args[0] if len(args) == 1 else None
+            width = _row_size(kwargs.get("x")) if self.name == "propagate" else _width(self.layer, None)
+        return (
+            isinstance(edge_index, Tensor)
+            and edge_index.dim() == 2
+            and is_worthwhile(edge_index.shape[1] * width, edge_index)
+        )
+
+    def _run_fused(self, kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fused: Any
+        if self.name != "forward":
+            fused = _fused.propagate if self.name == "propagate" else _fused.edge_updater
+        elif type(self.layer).forward is kind.forward:
+            fused = _fused.attending_forward if kind.base is GATConv else _fused.normalizing_forward
+        else:
+            return None
+        return fused(self.layer, kind, self.cache, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(getattr(type(self.layer), self.name).__get__(self.layer))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": VERSION, "layer": self.layer, "name": self.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The layer may not have its own state yet."""
+        if state["version"] != VERSION:
+            raise ValueError(
+                f"this accelerated model has format {state['version']}, but this scatterops reads {VERSION}: upgrade it"
+            )
+        Hook.__init__(self, state["layer"], state["name"])
