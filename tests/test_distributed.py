@@ -241,6 +241,51 @@ def test_two_layers_under_ddp_get_the_gradients_of_one_process(on_both_ranks, re
     on_both_ranks(two_layers_case, reduce)
 
 
+def fused_calls_behind(tensor):
+    seen, unseen = set(), {tensor.grad_fn}
+    while unseen:
+        seen |= unseen
+        unseen = {earlier for node in unseen for earlier, _ in node.next_functions if earlier} - seen
+    return sum("ScatterOps" in node.name() for node in seen)
+
+
+def accelerated_case(rank):
+    """Each rank has a new graph at each step, large enough to be fused. Stock PyG trains on both in one process."""
+    from torch_geometric.nn import GCNConv, SAGEConv
+
+    from scatterops.pyg import accelerate
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = GCNConv(32, 32), SAGEConv(32, 2)
+
+        def forward(self, x, edge_index):
+            return self.second(self.first(x, edge_index).tanh(), edge_index)
+
+    torch.manual_seed(0)
+    stock = Network()
+    model = torch.nn.parallel.DistributedDataParallel(accelerate(copy.deepcopy(stock)))
+    optimizer = torch.optim.SGD([*model.parameters(), *stock.parameters()], lr=0.1)
+    losses = []
+    for _ in range(3):
+        graphs = [(torch.randn(2000, 32), torch.randint(2000, (2, 40_000))) for _ in range(2)]
+        optimizer.zero_grad()
+        loss = (model(*graphs[rank]) - 1).square().mean()
+        assert fused_calls_behind(loss) >= 2
+        loss.backward()
+        torch.stack([stock(*graph) - 1 for graph in graphs]).square().mean().backward()
+        assert_same_gradients(model, stock)
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[0] > losses[1] > losses[2]
+
+
+def test_an_accelerated_model_trains_under_ddp(on_both_ranks):
+    pytest.importorskip("torch_geometric")
+    on_both_ranks(accelerated_case)
+
+
 def second_derivative_case(rank, reduce):
     def curvature(src, result, share):
         (slope,) = torch.autograd.grad(share * result.pow(3).sum(), src, create_graph=True)
@@ -294,6 +339,16 @@ def bad_input_case(rank, name, device):
 @pytest.mark.parametrize("name", BAD_INPUT)
 def test_bad_input_on_one_rank_raises_on_both_and_leaves_them_in_step(on_both_ranks, torch_device, name):
     on_both_ranks(bad_input_case, name, torch_device)
+
+
+def compiled_case(rank):
+    (src, index), mine = small_graph(), part(rank, 17)
+    doubled = torch.compile(lambda rows: 2 * distributed.scatter(rows, index[mine], 0, 6, "max"), backend="eager")
+    assert_same(doubled(src[mine]), 2 * so.scatter(src, index, 0, dim_size=6, reduce="max"))
+
+
+def test_compile_steps_around_it(on_both_ranks):
+    on_both_ranks(compiled_case)
 
 
 def grad_mode_case(rank):

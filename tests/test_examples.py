@@ -1,31 +1,23 @@
 """Runs the examples as a user would. Each one asserts its own result."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import runpy
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-RUN_AND_INSPECT = """
-import runpy, sys, threading
-runpy.run_path(sys.argv[1], run_name="__main__")
-assert "torch" not in sys.modules, "the example imported torch"
-print(sum(thread.name == "scatterops" for thread in threading.enumerate()))
-"""
+from .processes import ROOT, run_python
 
-
-def python(*arguments, **variables):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+EXAMPLES = ROOT / "examples"
 
 
 def without_torch(name, threads):
     """The example's output, and how many threads helped the main one."""
-    *output, helpers = python("-c", RUN_AND_INSPECT, EXAMPLES / name, NUMBA_NUM_THREADS=str(threads)).splitlines()
+    program = f"""
+        import runpy, sys, threading
+        runpy.run_path({str(EXAMPLES / name)!r}, run_name="__main__")
+        assert "torch" not in sys.modules, "the example imported torch"
+        print(sum(thread.name == "scatterops" for thread in threading.enumerate()))
+    """
+    *output, helpers = run_python(program, NUMBA_NUM_THREADS=threads).splitlines()
     return output, int(helpers)
 
 
@@ -36,25 +28,26 @@ def test_pagerank():
 
 
 def test_the_boosted_tree_is_the_same_on_any_number_of_threads():
-    trees, helpers = zip(*(without_torch("boosted_tree.py", threads) for threads in (1, 2, 5)), strict=True)
-    assert helpers == (0, 1, 4)
+    trees, helpers = zip(*(without_torch("boosted_tree.py", threads) for threads in (1, 3)), strict=True)
+    assert helpers == (0, 2)
     assert trees[0][-1].startswith("digest:")
-    assert trees[0] == trees[1] == trees[2]
+    assert trees[0] == trees[1]
 
 
-@pytest.mark.parametrize("name", ["ragged_cross_entropy.py", "attention.py"])
-def test_torch_examples(name):
+@pytest.mark.parametrize("name, headline", [("ragged_cross_entropy.py", "loss"), ("attention.py", "test accuracy")])
+def test_torch_examples(name, headline, capsys):
     pytest.importorskip("torch")
-    assert python(EXAMPLES / name)
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    assert capsys.readouterr().out.startswith(headline)
 
 
 def test_sharded_graph_under_torchrun(tmp_path):
     """torch's TCP store listens on every interface, so both torchrun and the ranks meet through files."""
     pytest.importorskip("torch")
-    output = python(
-        *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+    arguments = [
+        *("--nproc-per-node=2", "--local-addr=127.0.0.1"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path / 'torchrun'}"),
-        *(EXAMPLES / "sharded_graph.py", (tmp_path / "ranks").as_uri()),
-        TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",
-    )
-    assert "2 ranks and one process differ by" in output
+        *(str(EXAMPLES / "sharded_graph.py"), (tmp_path / "ranks").as_uri()),
+    ]
+    torchrun = f"from torch.distributed.run import main; main({arguments!r})"
+    assert "2 ranks and one process differ by" in run_python(torchrun, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)

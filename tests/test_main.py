@@ -1,9 +1,7 @@
 """`python -m scatterops` and its `warmup`."""
 
 import io
-import os
 import re
-import subprocess
 import sys
 
 import numba
@@ -16,14 +14,15 @@ from scatterops._diagnostics.progress import show_progress
 from scatterops._kernels import cache
 
 from .libraries import has_cuda, is_installed
+from .processes import run_python, start_python
 
-AS_MODULE = "import runpy; runpy.run_module('scatterops', run_name='__main__')"
 
-
-def python(code, *arguments, hidden=(), **variables):
-    """Runs code in a process for which the `hidden` packages are not installed."""
-    command = [sys.executable, "-c", f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n{code}", *arguments]
-    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=900)
+def command(arguments="", hidden=()):
+    """`python -m scatterops` as a program, for which the `hidden` packages are not installed."""
+    return (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden})); sys.argv[1:] = {arguments.split()}\n"
+        "runpy.run_module('scatterops', run_name='__main__')"
+    )
 
 
 def has_row(output, label, text):
@@ -48,24 +47,25 @@ def test_the_report_describes_the_machine_and_checks_every_library(capsys):
 
 
 def test_numba_and_numpy_are_enough():
-    done = python(AS_MODULE, hidden=("torch", "jax", "cupy", "numba_cuda", "ml_dtypes", "scipy"))
-    assert done.returncode == 0, done.stderr
-    assert has_row(done.stdout, "CUDA", "not used: CUDA arrays need Numba-CUDA")
-    assert has_row(done.stdout, "numpy cpu", "ok")
+    output = run_python(command(hidden=("torch", "jax", "cupy", "numba_cuda", "ml_dtypes", "scipy")))
+    assert has_row(output, "CUDA", "not used: CUDA arrays need Numba-CUDA")
+    assert has_row(output, "numpy cpu", "ok")
 
 
 def test_a_wrong_kernel_and_a_broken_library_are_both_reported_and_fail(tmp_path):
     (tmp_path / "jax.py").write_text("raise OSError('jaxlib does not load')")
     sabotage = f"""
+import sys
 sys.path.insert(0, {str(tmp_path)!r})
 from scatterops._kernels.reducers import REDUCERS
 REDUCERS["argmax"] = REDUCERS["argmin"]
 """
-    done = python(sabotage + AS_MODULE, hidden=("torch", "cupy", "numba_cuda"), NUMBA_CACHE_DIR=str(tmp_path))
-    assert done.returncode == 1
-    assert has_row(done.stdout, "numpy cpu", "FAILED: .*scatter_max gave wrong values")
-    assert has_row(done.stdout, "jax", "FAILED: OSError: jaxlib does not load")
-    assert has_row(done.stdout, "Self-check", "FAILED: numpy cpu, jax")
+    process = start_python(sabotage + command(hidden=("torch", "cupy", "numba_cuda")), NUMBA_CACHE_DIR=tmp_path)
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == 1
+    assert has_row(output, "numpy cpu", "FAILED: .*scatter_max gave wrong values")
+    assert has_row(output, "jax", "FAILED: OSError: jaxlib does not load")
+    assert has_row(output, "Self-check", "FAILED: numpy cpu, jax")
 
 
 def test_a_toolkit_that_is_too_new_for_the_driver_fails(gpu, monkeypatch, capsys):
@@ -97,13 +97,11 @@ def check_nothing_compiles_after_warmup(folder, options, workload, hidden=()):
     def kernels():
         return {entry.name: entry.stat().st_mtime_ns for entry in (folder / "scatterops").iterdir()}
 
-    done = python(AS_MODULE, "warmup", *options.split(), hidden=hidden, NUMBA_CACHE_DIR=str(folder))
-    assert done.returncode == 0, done.stderr
-    assert "] 0/1 " in done.stderr and "#] 1/1 done" in done.stderr
+    output = run_python(command(f"warmup {options}", hidden), NUMBA_CACHE_DIR=folder)
+    assert "] 0/1 " in output and "#] 1/1 done" in output
     warm = kernels()
-    assert f"({len(warm)} kernels" in done.stdout
-    done = python(workload, NUMBA_CACHE_DIR=str(folder))
-    assert done.returncode == 0, done.stderr
+    assert f"({len(warm)} kernels" in output
+    run_python(workload, NUMBA_CACHE_DIR=folder)
     assert kernels() == warm
 
 
