@@ -18,7 +18,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.10", "3.13"]
-        # Not here: macOS on x86-64, for which torch 2.6 has no wheel, and Windows on aarch64, which Numba 0.65 lacks.
+        # Not here: macOS on x86-64, which torch has dropped, and Windows on aarch64.
         platform:
           - { name: Linux x86-64, runner: ubuntu-24.04 }
           - { name: Linux aarch64, runner: ubuntu-24.04-arm }
