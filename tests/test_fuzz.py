@@ -1,10 +1,12 @@
 """Differential fuzzing against the loops of `reference`, over function, shape, strides, type, library and device.
 
-FUZZ_CASES sets the cases for each test and library; `make fuzz` runs over 100,000 in all.
+FUZZ_CASES sets the cases for each test and library; `make fuzz` runs over 100,000 in all. A case has a kind,
+which fixes its function, types and feature axes, and a seed for the rest. Each kind compiles new kernels, so
+many cases share one.
 """
 
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scatterops as so
@@ -16,14 +18,12 @@ FLOATS = [np.dtype(kind) for kind in (np.float32, np.float64, BFLOAT16, np.float
 INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (8, 4, 2, 1)]
 REALS = FLOATS + INTEGERS + [np.dtype(bool)]
 NUMBERS = [*REALS, np.dtype(np.complex64), np.dtype(np.complex128)]
-SEEDS = st.integers(0, 2**63)
+KINDS, SEEDS = st.sampled_from(range(8 + settings().max_examples // 40)), st.integers(0, 2**63)
 
 
-class Source:
-    """Draws the arrays of one case. Hypothesis supplies only the seed, which keeps a case to milliseconds."""
-
-    def __init__(self, seed, library):
-        self.rng, self.library = np.random.default_rng(seed), library
+class Dice:
+    def __init__(self, *seed):
+        self.rng = np.random.default_rng(seed)
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]
@@ -31,17 +31,28 @@ class Source:
     def chance(self, probability):
         return self.rng.random() < probability
 
+    def axes(self, most):
+        lengths = [1, 1, 2, 2, 3, 3, 4, 8, 0] + [17, 32, 72] * (most == 1)
+        return tuple(self.pick(lengths) for _ in range(self.rng.integers(most + 1)))
+
+
+class Source(Dice):
+    """Draws the arrays of one case. Hypothesis supplies only two numbers, which keeps a case to milliseconds."""
+
+    def __init__(self, kind, seed, library):
+        super().__init__(kind, seed, *library.name.encode())
+        self.kind, self.library = Dice(kind), library
+        self.index_type = self.kind.pick([np.int64] * 8 + [np.int32] * 4 + INTEGERS)
+
     def dtype(self, options):
-        return self.pick([dtype for dtype in options if self.library.holds(dtype)])
+        dtype = self.kind.pick(options)
+        return dtype if self.library.holds(dtype) else options[0]
+
+    def has_out(self):
+        return self.kind.chance(0.3) and self.library.is_mutable
 
     def length(self):
-        return self.pick([0, 1, 2, 3, 5, 8, 13, 13, 21, 40] * 3 + [300])
-
-    def axes(self, most):
-        return tuple(
-            self.pick([1, 1, 2, 2, 3, 3, 4, 8, 0, 17][: 10 if most == 1 else 9])
-            for _ in range(self.rng.integers(most + 1))
-        )
+        return self.pick([0, 1, 2, 3, 5, 8, 13, 17, 21, 40] * 3 + [300])
 
     def values(self, shape, dtype, near_one=False):
         if dtype.kind in "iu" and self.chance(0.3):
@@ -65,9 +76,6 @@ class Source:
         keys = self.rng.integers(0, max(size, 1), shape)
         return np.where(self.rng.random(shape) < 0.7, size // 2, keys) if self.chance(0.2) else keys
 
-    def index_type(self, largest):
-        return self.pick([np.int64] * 8 + [np.int32] * 4 + [kind for kind in INTEGERS if np.iinfo(kind).max >= largest])
-
     def hold(self, array):
         """The array in the library, transposed, sliced, reversed or offset as users hold them."""
         if self.chance(0.5) or not array.size:
@@ -86,7 +94,7 @@ class Source:
         return self.library.make(array) if held is None else held
 
     def hold_index(self, index, largest, shape=None):
-        index = index.astype(self.index_type(largest))
+        index = index.astype(self.index_type if largest <= np.iinfo(self.index_type).max else np.int64)
         if shape is None or not index.size:
             return self.hold(index)
         held = self.library.view(index, np.broadcast_to(index, shape))
@@ -98,14 +106,14 @@ class Grouped:
 
     def __init__(self, source, family):
         before, after, self.length = (
-            source.axes(2 if source.chance(0.4) else 0),
-            source.axes(source.pick([1, 1, 2])),
+            source.axes(2 if source.kind.chance(0.4) else 0),
+            source.kind.axes(source.kind.pick([1, 1, 2])),
             source.length(),
         )
         self.size = max(source.length() % 45, int(self.length > 0 and family != "csr"))
         self.dim, self.shape = len(before), (*before, self.length, *after)
         self.out_shape = (*before, self.size, *after)
-        self.is_groups = source.chance(0.3) and (family == "scatter" or not before)
+        self.is_groups = source.kind.chance(0.3) and (family == "scatter" or not before)
         if self.is_groups or (family == "scatter" and source.chance(0.5)):
             own = (self.length,)
         else:
@@ -130,21 +138,22 @@ class Grouped:
         self.index = so.Groups(self.index, self.size) if self.is_groups else self.index
 
 
-@given(SEEDS)
-def test_reductions(library, seed):
-    source = Source(seed, library)
-    family, name = source.pick(["scatter", "scatter", "coo", "csr"]), source.pick(["sum", "mean", "min", "max", "mul"])
+@given(KINDS, SEEDS)
+def test_reductions(library, kind, seed):
+    source = Source(kind, seed, library)
+    family, name = (
+        source.kind.pick(["scatter", "scatter", "coo", "csr"]),
+        source.kind.pick(["sum", "mean", "min", "max", "mul"]),
+    )
     call, dtype = Grouped(source, family), source.dtype(NUMBERS if name in ("sum", "mean") else REALS)
     src, result_type = source.values(call.shape, dtype, name == "mul"), reference.result_type(dtype)
-    start = (
-        source.values(call.out_shape, result_type, name == "mul") if library.is_mutable and source.chance(0.3) else None
-    )
+    start = source.values(call.out_shape, result_type, name == "mul") if source.has_out() else None
     options = {} if start is None else {"out": source.hold(start)}
     options |= {} if family == "csr" else {"dim_size": call.size}
     options |= {"dim": call.dim - len(call.shape) * source.pick([0, 1])} if family == "scatter" else {}
     prefix, suffix = ("scatter", "") if family == "scatter" else ("segment", f"_{family}")
     expected, args = reference.reduce(name, src, call.keys, call.dim, call.size, None if family == "csr" else start)
-    if name in ("min", "max") and source.chance(0.6):
+    if name in ("min", "max") and source.kind.chance(0.6):
         result, arg = getattr(so, f"{prefix}_{name}{suffix}")(source.hold(src), call.index, **options)
         np.testing.assert_array_equal(library.read(arg), args, strict=True)
     else:
@@ -153,15 +162,15 @@ def test_reductions(library, seed):
     reference.assert_matches(library.read(result), expected, result_type, 4 * max(call.length, 1) ** 0.5)
 
 
-@given(SEEDS)
-def test_gathers(library, seed):
-    source = Source(seed, library)
-    family = source.pick(["scatter", "coo", "csr"])
+@given(KINDS, SEEDS)
+def test_gathers(library, kind, seed):
+    source = Source(kind, seed, library)
+    family = source.kind.pick(["scatter", "coo", "csr"])
     call, dtype = Grouped(source, family), source.dtype(NUMBERS)
     src, result_type = source.values(call.out_shape, dtype), reference.result_type(dtype)
     expected = reference.gather(src, call.keys, call.dim, call.length)
     options = {"dim": call.dim} if family == "scatter" else {}
-    if library.is_mutable and source.chance(0.3):
+    if source.has_out():
         options["out"] = source.hold(source.values(call.shape, result_type))
     elif family == "csr":
         expected = expected.take(range(call.end), call.dim)
@@ -171,16 +180,16 @@ def test_gathers(library, seed):
     reference.assert_matches(library.read(result), expected, result_type, magnitude=0)
 
 
-@given(SEEDS)
-def test_statistics(library, seed):
-    source = Source(seed, library)
-    name = source.pick(["softmax", "log_softmax", "logsumexp", "var", "std", "quantile"])
+@given(KINDS, SEEDS)
+def test_statistics(library, kind, seed):
+    source = Source(kind, seed, library)
+    name = source.kind.pick(["softmax", "log_softmax", "logsumexp", "var", "std", "quantile"])
     call, dtype = Grouped(source, "scatter"), source.dtype(FLOATS)
     src, result_type = source.values(call.shape, dtype), reference.result_type(dtype)
     options = {"q": source.pick([0, 0.5, 1, source.rng.random()])} if name == "quantile" else {}
-    options |= {"unbiased": source.chance(0.5)} if name in ("var", "std") else {}
+    options |= {"unbiased": source.kind.chance(0.5)} if name in ("var", "std") else {}
     start = None
-    if name in ("logsumexp", "var", "std") and library.is_mutable and source.chance(0.3):
+    if name in ("logsumexp", "var", "std") and source.has_out():
         start = abs(source.values(call.out_shape, result_type))
     if name.endswith("softmax"):
         expected = reference.log_softmax(src, call.keys, call.dim, call.size)
@@ -197,27 +206,27 @@ def promoted(a, b):
     return a if a == b else np.dtype(np.float64 if np.float64 in (a, b) else np.float32)
 
 
-@given(SEEDS)
-def test_message_passing(library, seed):
-    source = Source(seed, library)
-    row, edges, dtype = source.axes(source.pick([1, 2, 2])), source.length(), source.dtype(FLOATS)
+@given(KINDS, SEEDS)
+def test_message_passing(library, kind, seed):
+    source = Source(kind, seed, library)
+    row, edges, dtype = source.kind.axes(source.kind.pick([1, 2, 2])), source.length(), source.dtype(FLOATS)
     sizes = [max(source.length() % 45, int(edges > 0)) for _ in range(2)]
     edge_index = np.stack([source.keys((edges,), size) for size in sizes])
     edge_index = edge_index[:, np.argsort(edge_index[1])] if source.chance(0.2) else edge_index
     graph = source.hold_index(edge_index, 45)
     graph = so.Graph(graph, sizes) if source.chance(0.6) else graph
-    x, other_type = source.values((sizes[0], *row), dtype), source.pick([dtype, source.dtype(FLOATS)])
-    if source.chance(0.3):
+    x, other_type = source.values((sizes[0], *row), dtype), source.kind.pick([dtype, source.dtype(FLOATS)])
+    if source.kind.chance(0.3):
         other = source.values((sizes[1], *row), other_type)
         result, expected = (
             so.edge_dot(source.hold(x), source.hold(other), graph),
             reference.edge_dot(x, other, edge_index),
         )
     else:
-        name = source.pick(["sum", "mean", "min", "max"])
+        name = source.kind.pick(["sum", "mean", "min", "max"])
         other = (
-            source.values((edges, *row[: source.rng.integers(len(row) + 1)]), other_type)
-            if source.chance(0.75)
+            source.values((edges, *row[: source.kind.rng.integers(len(row) + 1)]), other_type)
+            if source.kind.chance(0.75)
             else None
         )
         result = so.propagate(
@@ -229,11 +238,11 @@ def test_message_passing(library, seed):
     )
 
 
-@given(SEEDS)
-def test_quantize(device, seed):
-    source = Source(seed, device)
-    code_type, per_row = source.pick([E4M3, E5M2]), source.chance(0.5)
-    x = source.values((source.length(), *source.axes(2)), source.dtype(FLOATS[:4]))
+@given(KINDS, SEEDS)
+def test_quantize(device, kind, seed):
+    source = Source(kind, seed, device)
+    code_type, per_row = source.kind.pick([E4M3, E5M2]), source.chance(0.5)
+    x = source.values((source.length(), *source.kind.axes(2)), source.dtype(FLOATS[:4]))
     codes, scale = map(device.read, so.quantize(source.hold(x), code_type, per_row=per_row))
     wide, largest = x.astype(np.float64 if x.dtype == np.float64 else np.float32), 448 if code_type == E4M3 else 57344
     peak = np.where(np.isfinite(wide), abs(wide), 0).max(axis=tuple(range(per_row, x.ndim)), initial=0)

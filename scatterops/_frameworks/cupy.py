@@ -27,7 +27,8 @@ class CuPy(Framework):
         return Buffer(array.data.ptr, shape, None, format, ordinal, array)
 
     def stream_of(self, array: Array) -> int:
-        return cupy.cuda.get_current_stream(array.device.id).ptr
+        with array.device:  # Each device has a current stream of its own.
+            return cupy.cuda.get_current_stream().ptr
 
     def on(self, ordinal: int) -> Framework:
         return NUMPY if ordinal == HOST else self

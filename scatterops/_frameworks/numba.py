@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._kernels.buffers import HOST, Buffer, Shape, device_name
+from .._kernels.device import Device
 from .._primitives.backend import Array
 from .base import FRAMEWORKS, Framework, cuda_module
 from .numpy import NUMPY, dtype_named, name_of
@@ -39,6 +40,10 @@ class Numba(Framework):
 
     def stream_of(self, array: Array) -> int:
         return int(array.stream)
+
+    def share(self, array: Array, device: Device) -> None:
+        """A memory manager plugin may reuse freed memory at once, so the call's arrays are kept until it is done."""
+        device.share(self.stream_of(array), keep_alive=True)
 
     def device_of(self, array: Array) -> Any:
         return device_name(self.view(array).ordinal)

@@ -9,7 +9,7 @@ from .buffers import HOST, Buffer
 from .formats import ITEM_SIZE
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13
-_READ_ONLY = 1
+_NOT_WRITABLE = 1 | 2  # read-only, or a copy, where a write would be lost
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6, "float8_e4m3fn": 10, "float8_e5m2": 12}
 _TYPES = {name: (_CODES.get(name) or _CODES[name.rstrip("0123456789")], 8 * size) for name, size in ITEM_SIZE.items()}
 _FORMATS = {code: name for name, code in _TYPES.items()}
@@ -77,7 +77,9 @@ def read(producer: Any) -> Buffer:
         )
     steps = tuple(step * ITEM_SIZE[format] for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
     address = (tensor.data or 0) + tensor.byte_offset
-    return Buffer(address, tuple(tensor.shape[: tensor.ndim]), steps, format, ordinal, capsule, not flags & _READ_ONLY)
+    return Buffer(
+        address, tuple(tensor.shape[: tensor.ndim]), steps, format, ordinal, capsule, not flags & _NOT_WRITABLE
+    )
 
 
 def write(buffer: Buffer, max_version: tuple[int, int] | None) -> Any:
