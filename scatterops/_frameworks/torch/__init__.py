@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
 from ..._primitives.backend import Array, Backend
 from ..base import FRAMEWORKS
-from . import internals
+from . import internals, portable
 from .operators import DISPATCHED, EAGER
 from .tensors import Tensors
 
 
+def _indirect(arrays: tuple[Array, ...]) -> Backend:
+    return portable.PORTABLE if portable.is_needed(arrays) else DISPATCHED
+
+
 class Torch(Tensors):
     def backend(self, *arrays: Array) -> Backend:
+        if portable.IS_ROCM and portable.is_needed(arrays):
+            return portable.PORTABLE
         if torch.compiler.is_compiling() or internals.is_transforming():
-            return DISPATCHED
+            return _indirect(arrays)
         needs_graph = False
         for array in arrays:
             if isinstance(array, torch.Tensor):
                 if not internals.is_plain(array):
-                    return DISPATCHED
+                    return _indirect(arrays)
                 needs_graph = needs_graph or array.requires_grad
         return EAGER if needs_graph and torch.is_grad_enabled() else self
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return super().to_host(array.cpu())
 
 
 TORCH = Torch()
