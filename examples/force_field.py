@@ -7,7 +7,7 @@ python examples/force_field.py
 import torch
 from torch_scatter import scatter_sum
 
-MOLECULES, ATOMS, STEPS = 32, 8, 150
+MOLECULES, ATOMS, STEPS = 32, 8, 80
 
 
 class PairPotential(torch.nn.Module):
