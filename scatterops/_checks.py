@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ._frameworks import Framework, accept
+from ._frameworks.compiling import traceable
 from ._kernels.formats import COMPLEX_PARTS, FLOATS, INTEGERS
 from ._primitives.backend import Array, Backend
 
@@ -30,7 +31,7 @@ def check_format(format: str, operation: str, name: str = "src") -> None:
 
 
 def accept_index(index: Array, name: str) -> tuple[Array, Framework]:
-    index, framework, format = accept(index, name)
+    index, framework, format = accept(traceable(index), name)
     if format not in INTEGERS:
         raise TypeError(f"{name} must hold integers, not {format}")
     return index, framework

@@ -59,7 +59,7 @@ def propagate(
     x, framework, format = _accept_real(x, "x")
     format, is_kept = result_format(format), isinstance(graph, Graph)
     if not is_kept:
-        graph = Graph(graph, (x.shape[0], x.shape[0] if dim_size is None else dim_size))
+        graph = Graph._for_one_call(graph, (x.shape[0], x.shape[0] if dim_size is None else dim_size))
     sources, targets = graph.num_nodes
     check_agree("the length of x", x.shape[0], sources, "the graph")
     if weight is not None:
@@ -72,7 +72,8 @@ def propagate(
     backend = framework.backend(x, weight, scale, graph._source.nodes)
     if is_kept and dim_size is not None:
         check_agree("dim_size", size_from(dim_size, backend, "dim_size"), targets, "the graph")
-    edges = graph._edges(by_target=is_kept, by_source=is_kept and backend.needs_gradient(x))
+    goes_back = backend.needs_gradient(x) or (scale is not None and backend.needs_gradient(scale))
+    edges = graph._edges(by_target=is_kept, by_source=is_kept and goes_back)
     return backend.propagate(x, edges, targets, reduce, format, weight=weight, scale=scale)
 
 
@@ -93,7 +94,7 @@ def edge_dot(x_source: Any, x_target: Any, graph: Any) -> Any:
         )
     is_kept = isinstance(graph, Graph)
     if not is_kept:
-        graph = Graph(graph, (x_source.shape[0], x_target.shape[0]))
+        graph = Graph._for_one_call(graph, (x_source.shape[0], x_target.shape[0]))
     check_agree("the length of x_source", x_source.shape[0], graph.num_nodes[0], "the graph")
     check_agree("the length of x_target", x_target.shape[0], graph.num_nodes[1], "the graph")
     backend = framework.backend(x_source, x_target, graph._source.nodes)

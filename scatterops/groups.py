@@ -7,6 +7,7 @@ from typing import Any
 from . import _storage
 from ._checks import accept_index, size_from
 from ._frameworks import framework_of
+from ._frameworks.compiling import traceable
 from ._primitives.backend import Array, Backend, Grouping
 from ._primitives.folding import CHECKED, OFFSETS
 from ._primitives.indices import COPY_INDEX, COPY_OFFSETS, DIFFERENCES
@@ -40,8 +41,9 @@ class Groups:
     def __init__(self, index: Any, dim_size: Any = None) -> None:
         index, backend = _accept_vector(index, "index")
         self._size = backend.size_for(index) if dim_size is None else size_from(dim_size, backend, "dim_size")
-        (self._index,) = backend.call(COPY_INDEX, (index,), (self._size, backend.position_format(self._size)))
-        self._indptr, self._order, _ = backend.sort(self._index, self._size)
+        with backend.lasting():
+            (self._index,) = backend.call(COPY_INDEX, (index,), (self._size, backend.position_format(self._size)))
+            self._indptr, self._order, _ = backend.sort(self._index, self._size)
 
     @classmethod
     def from_indptr(cls, indptr: Any) -> Groups:
@@ -51,7 +53,8 @@ class Groups:
         array([2, 0, 1])
         """
         indptr, backend = _accept_vector(indptr, "indptr")
-        (copy,) = backend.call(COPY_OFFSETS, (indptr,), (backend.wide_position,))
+        with backend.lasting():
+            (copy,) = backend.call(COPY_OFFSETS, (indptr,), (backend.wide_position,))
         end = backend.length_for(copy) if backend.reads_at_once(copy) else None
         return cls._of(None, copy, None, max(indptr.shape[0] - 1, 0), end)
 
@@ -69,8 +72,9 @@ class Groups:
     @property
     def counts(self) -> Any:
         """A new array of the size of each group."""
-        backend = framework_of(self._indptr).backend(self._indptr)
-        return backend.call(DIFFERENCES, (self._indptr,), (self._size, backend.wide_position))[0]
+        indptr = traceable(self._indptr)
+        backend = framework_of(indptr).backend(indptr)
+        return backend.call(DIFFERENCES, (indptr,), (self._size, backend.wide_position))[0]
 
     @property
     def device(self) -> Any:
@@ -83,8 +87,9 @@ class Groups:
         >>> Groups(np.array([0, 1])).to("cpu").device
         'cpu'
         """
-        move = framework_of(self._indptr).move
-        index, indptr, order = (None if array is None else move(array, device) for array in self._arrays())
+        framework = framework_of(self._indptr)
+        with framework.lasting():
+            index, indptr, order = (None if part is None else framework.move(part, device) for part in self._arrays())
         return Groups._of(index, indptr, order, self._size, self._end)
 
     def _arrays(self) -> tuple[Array, Array, Array]:

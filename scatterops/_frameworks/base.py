@@ -54,6 +54,10 @@ class Framework(Backend):
         """The array, or a copy where its memory does not simply hold its values."""
         return array
 
+    def address_of(self, array: Array) -> int:
+        """Where a real array of a library that `torch.compile` accepts lies. It is 0 for any other."""
+        return 0
+
     def device_of(self, array: Array) -> Any:
         return array.device
 
@@ -110,7 +114,7 @@ class Framework(Backend):
 
     def _operand(self, device: Device, array: Array, name: str, primitive: Primitive) -> Buffer:
         owner = self if isinstance(array, self.array_type) else framework_of(array)
-        name = _PUBLIC_NAMES.get(name, name)
+        name = PUBLIC_NAMES.get(name, name)
         buffer = self.view(array) if owner is self else owner.view_for_other(array, name)
         if buffer.ordinal != device.ordinal:
             here, there = device_name(device.ordinal), device_name(buffer.ordinal)
@@ -185,7 +189,7 @@ class Framework(Backend):
         return self.on(marker).from_host(bits, bits.dtype.name, marker)
 
 
-_PUBLIC_NAMES = {"start": "out", "sources": "graph"}
+PUBLIC_NAMES = {"start": "out", "sources": "graph"}
 
 
 def check_out(out: Buffer, primitive: Primitive, buffers: Sequence[Buffer | None]) -> None:

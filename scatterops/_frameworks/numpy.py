@@ -62,6 +62,9 @@ class NumPy(Framework):
             array = aligned_bytes(array.size * ITEM_SIZE[format]).view(array.dtype).reshape(shape)
         return Buffer(array.ctypes.data, shape, None, format, HOST, array)
 
+    def address_of(self, array: Array) -> int:
+        return array.ctypes.data
+
     def device_of(self, array: Array) -> Any:
         return "cpu"
 

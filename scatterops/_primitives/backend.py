@@ -58,6 +58,7 @@ class Edges(NamedTuple):
 
 class Backend:
     differentiates = False  # whether a call must keep what its derivative needs
+    is_traced = False  # whether a call may be part of a torch trace, whose results belong to that trace
     wide_position = I64  # the format of an arg or a count that a user sees
 
     def call(
@@ -103,6 +104,10 @@ class Backend:
 
     def untraced(self, array: Array) -> contextlib.AbstractContextManager[Any]:
         """A context in which calls on this array, if it is real, give real arrays that are fit to keep."""
+        return contextlib.nullcontext()
+
+    def lasting(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which calls give arrays that later gradients may depend on."""
         return contextlib.nullcontext()
 
     def can_keep(self, array: Array) -> bool:

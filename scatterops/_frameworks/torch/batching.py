@@ -10,28 +10,46 @@ import torch
 from ..._primitives.backend import Array
 from ..._primitives.grouped import GROUPING_ARRAYS
 from ..._primitives.passing import EDGE_ARRAYS, EDGE_DOT, axes_of_weight
-from ..._primitives.primitive import Primitive
+from ..._primitives.primitive import Primitive, Spec
+from . import internals
+from .tensors import DTYPES, FORMATS
 
 Operator = Callable[..., list[Array]]
 
 
-def run_batched(primitive: Primitive, operator: Operator, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
+def run_vmapped(primitive: Primitive, operator: Operator, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
+    outputs, axis = _run_batched(primitive, operator, info.batch_size, dims, arguments)
+    return outputs, [axis] * len(outputs)
+
+
+def run_legacy_vmapped(primitive: Primitive, operator: Operator, *arguments: Any) -> list[Array]:
+    """`is_grads_batched` and `vectorize=True` use an older vmap."""
+    level, batches = internals.unwrap_legacy_batch(arguments[: len(primitive.arrays)])
+    size = next(batch.shape[0] for batch in batches if batch is not None)
+    arrays = [array if batch is None else batch for array, batch in zip(arguments, batches, strict=False)]
+    dims = [None if batch is None else 0 for batch in batches]
+    outputs, axis = _run_batched(primitive, operator, size, dims, [*arrays, *arguments[len(arrays) :]])
+    return [internals.wrap_legacy_batch(output, axis, level) for output in outputs]
+
+
+def _run_batched(
+    primitive: Primitive, operator: Operator, size: int, dims: Sequence[Any], arguments: Sequence[Any]
+) -> tuple[list[Array], int]:
+    """The outputs, and their axis of the batch."""
     count = len(primitive.arrays)
-    arrays, options, size = arguments[:count], list(arguments[count:]), info.batch_size
+    arrays, options = arguments[:count], list(arguments[count:])
     batched = {name for name, dim in zip(primitive.arrays, dims, strict=False) if dim is not None}
     if primitive.arrays[-3:] == GROUPING_ARRAYS and not batched & {"indptr", "order"}:
-        outputs, axis = _with_leading_axis(operator, arrays, dims, options, size), 0
-    elif primitive.arrays[-8:] == EDGE_ARRAYS and not batched & {*EDGE_ARRAYS, "scale"}:
-        outputs, axis = _with_second_axis(primitive, operator, arrays, dims, options, size), 1
-    else:
-        samples = [
-            [a if d is None else a.select(d, n) for a, d in zip(arrays, dims, strict=False)] for n in range(size)
-        ]
-        outputs, axis = (
-            [torch.stack(parts) for parts in zip(*(operator(*sample, *options) for sample in samples), strict=True)],
-            0,
-        )
-    return outputs, [axis] * len(outputs)
+        return _with_leading_axis(operator, arrays, dims, options, size), 0
+    if primitive.arrays[-8:] == EDGE_ARRAYS and not batched & {*EDGE_ARRAYS, "scale"}:
+        return _with_second_axis(primitive, operator, arrays, dims, options, size), 1
+    batches = [_batch_at(array, dim, 0, size) for array, dim in zip(arrays, dims, strict=False)]
+    if size == 0:
+        specs = [None if batch is None else Spec(batch.shape[1:], FORMATS[batch.dtype]) for batch in batches]
+        outputs = primitive.outputs(*specs, *options)
+        return [batches[0].new_empty((0, *shape), dtype=DTYPES[format]) for shape, format in outputs], 0
+    samples = [operator(*(None if batch is None else batch[n] for batch in batches), *options) for n in range(size)]
+    return [torch.stack(parts) for parts in zip(*samples, strict=True)], 0
 
 
 def _batch_at(array: Array, dim: int | None, axis: int, size: int) -> Array:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import _disable_current_modes
@@ -16,7 +17,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 SingleLevelFunction: Any = _SingleLevelFunction
 single_level = enable_single_level_autograd_function
 forward_mode = forward_ad._set_fwd_grad_enabled
+NoData = DataDependentOutputException
 assume = torch._check
+wrap_legacy_batch = torch._add_batch_dim
+_LEGACY_LEVELS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -33,6 +37,30 @@ def is_transforming() -> bool:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its values are in its own memory, on a device with our kernels."""
     return type(tensor) in _PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor)
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether some level of `vmap` maps over it."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            return True
+        tensor = functorch.get_unwrapped(tensor)
+    return False
+
+
+def unwrap_legacy_batch(arrays: Sequence[Any]) -> tuple[int, list[Any]]:
+    """The innermost level of the older vmap in these arrays, and each with that batch as its axis 0, or else None."""
+
+    def unwrap(array: Any, level: int) -> Any:
+        if array is None or not torch._C._functorch.is_legacy_batchedtensor(array):
+            return None
+        # torch tells no tensor's level, but expands one that lacks a level to whatever size it is given.
+        first, second = (torch._remove_batch_dim(array, level, size, 0) for size in (1, 2))
+        return first if first.shape[0] == second.shape[0] else None
+
+    levels = ((level, [unwrap(array, level) for array in arrays]) for level in reversed(range(_LEGACY_LEVELS)))
+    return next((level, found) for level, found in levels if any(array is not None for array in found))
 
 
 def is_lazy_zero(tensor: torch.Tensor) -> bool:
@@ -55,7 +83,7 @@ def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
 
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
-    with torch._C._DisableFuncTorch(), _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+    with torch._C._DisableFuncTorch(), _disable_current_modes(), torch.inference_mode(False):
         yield
 
 

@@ -1,5 +1,7 @@
 """The primitives as torch operators, and the two backends that differentiate.
 
+The operators are not public: they trust a graph's arrays, and those of a grouping whose kind is "checked".
+
 `torch.library.custom_op` gives silently zero tangents in forward mode and fails under `torch.func.grad`,
 and a plain `autograd.Function` fails under export. So each operator gets its own Autograd kernel.
 """
@@ -10,18 +12,20 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..._kernels.values import I64
-from ..._primitives.backend import PRIMITIVES, Array
+from ..._primitives.backend import PRIMITIVES, Array, Sort
 from ..._primitives.derivatives import rule_for
+from ..._primitives.indices import SORT
+from ..._primitives.passing import PROPAGATE
 from ..._primitives.primitive import Primitive
-from ..base import check_out, framework_of
+from ..base import PUBLIC_NAMES, check_out, framework_of
+from ..compiling import LAZY_ENDS, traceable
 from ..dlpack import DLPackArray
 from . import internals
 from .autograd import ScatterOps, needs_derivatives, spec_of
-from .batching import run_batched
+from .batching import run_legacy_vmapped, run_vmapped
 from .tensors import DTYPES, Tensors, TorchCalculus
 
 _library = torch.library.Library("scatterops", "DEF")
@@ -30,7 +34,28 @@ _KERNELS = Tensors()
 
 def _run(primitive: Primitive, *arguments: Any) -> list[Array]:
     count = len(primitive.arrays)
-    return _KERNELS.call(primitive, arguments[:count], arguments[count:])
+    arrays, options = arguments[:count], arguments[count:]
+    if primitive is SORT and (sort := _kept_sort(*arrays, options[0])).indptr is not None:
+        return _copy_of(sort, *arrays)
+    if primitive is PROPAGATE and arrays[-6] is None:
+        arrays = (*arrays[:-6], *_kept_sort(arrays[-7], arrays[-8], options[0]), *arrays[-3:])
+    return _KERNELS.call(primitive, arrays, options)
+
+
+def _kept_sort(nodes: Array, other: Array, size: int) -> Sort:
+    """The sort that a `Graph` keeps, if these are its two ends."""
+    end, other_end = (None if array is None else LAZY_ENDS.get(array.data_ptr()) for array in (nodes, other))
+    if end is None or other_end is None or not len(nodes) or (len(nodes), size) != (len(end.nodes), end.size):
+        return Sort()
+    return Sort(*map(as_tensor, end.sorted_with(other_end)))
+
+
+def _copy_of(sort: Sort, nodes: Array, other: Array) -> list[Array]:
+    """As `sort` gives it under tracing, in memory that a compiler may reuse."""
+    indptr, order, neighbours = sort
+    if order is None:
+        order, neighbours = torch.arange(len(nodes), device=nodes.device), other
+    return [indptr.to(torch.int64, copy=True), order.to(torch.int64, copy=True), neighbours.clone()]
 
 
 def _fake(primitive: Primitive, *arguments: Any) -> list[Array]:
@@ -68,7 +93,8 @@ def _register(primitive: Primitive) -> Any:
         name, internals.opaque(functools.partial(_differentiate, primitive, operator)), "Autograd", with_keyset=True
     )
     torch.library.register_fake(operator, functools.partial(_fake, primitive), lib=_library)
-    torch.library.register_vmap(operator, functools.partial(run_batched, primitive, operator), lib=_library)
+    torch.library.register_vmap(operator, functools.partial(run_vmapped, primitive, operator), lib=_library)
+    _library.impl(name, functools.partial(run_legacy_vmapped, primitive, operator), "Batched")
     return operator
 
 
@@ -77,10 +103,9 @@ OPERATORS = {primitive.name: _register(primitive) for primitive in PRIMITIVES}
 
 def as_tensor(array: Array) -> Array:
     """Another library's array, without a copy where torch can express its layout."""
+    array = traceable(array)
     if array is None or isinstance(array, torch.Tensor):
         return array
-    if torch.compiler.is_dynamo_compiling() and isinstance(array, np.ndarray):
-        return torch.from_numpy(array)
     owner = framework_of(array)
     buffer = owner.view(array)
     if any(step < 0 or step % DTYPES[buffer.format].itemsize for step in buffer.steps or ()):
@@ -88,6 +113,11 @@ def as_tensor(array: Array) -> Array:
     buffer = buffer.restride(buffer.shape, buffer.steps)
     buffer.writable = True  # torch has no read-only tensors, and this one is never written.
     return torch.from_dlpack(DLPackArray(buffer, owner.stream_of(array) if buffer.ordinal >= 0 else None))
+
+
+def _check_device(name: str, tensor: Array, first_name: str, first: Array) -> None:
+    if tensor is not None and tensor.device != first.device:
+        raise ValueError(f"{PUBLIC_NAMES.get(name, name)} is on {tensor.device}, but {first_name} is on {first.device}")
 
 
 class _Differentiating(TorchCalculus):
@@ -103,6 +133,7 @@ class _Differentiating(TorchCalculus):
             return self.run(primitive, [as_tensor(array) for array in arrays], options)
         if not isinstance(out, torch.Tensor):
             raise TypeError("out must be a torch tensor when src is traced or requires a gradient")
+        _check_device("out", out, "src", arrays[0])
         # The backward pass may read what `out` held before.
         tensors = [
             out.clone() if name == "start" and array is not None else as_tensor(array)
@@ -126,8 +157,6 @@ class Eager(_Differentiating):
         self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
     ) -> list[Array]:
         if isinstance(out, torch.Tensor):
-            if out.device != arrays[0].device:
-                raise ValueError(f"out is on {out.device}, but src is on {arrays[0].device}")
             buffers = [None if array is None else framework_of(array).view(array) for array in arrays]
             check_out(_KERNELS.view(out), primitive, buffers)
         return super().call(primitive, arrays, options, out)
@@ -139,7 +168,11 @@ class Eager(_Differentiating):
 class Dispatched(_Differentiating):
     """Everything that compiles, exports or transforms. Sizes may be symbolic, so it asks as little as it can of them."""
 
+    is_traced = True
+
     def run(self, primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any]) -> list[Array]:
+        for number, tensor in enumerate(tensors):
+            _check_device(primitive.arrays[number], tensor, primitive.arrays[0], tensors[0])
         return OPERATORS[primitive.name](*tensors, *options)
 
     def position_format(self, count: Any) -> str:
@@ -151,22 +184,33 @@ class Dispatched(_Differentiating):
         return value if isinstance(value, (int, torch.SymInt)) else super().as_size(value)
 
     def is_negative(self, size: Any) -> bool:
+        if isinstance(size, int) and not torch.compiler.is_dynamo_compiling():
+            return size < 0
         internals.assume(size >= 0)
         return False
 
-    def at_least_zero(self, size: Any) -> Any:
-        internals.assume(size >= 0)
-        return size
+    def size_for(self, index: Array) -> Any:
+        return _read_size(as_tensor(index), 1, "index", "dim_size")
 
-    def end_of(self, index: Array, last_only: bool = False) -> Any:
-        index = as_tensor(index)
-        if index.is_meta:
-            raise ValueError("the output size depends on an index that has no data: pass dim_size, or a Groups")
-        entries = (index[..., -1:] if last_only else index).flatten().long()
-        return torch.cat([entries, entries.new_full((1,), 0 if last_only else -1)]).max().item()
+    def length_for(self, indptr: Array) -> Any:
+        return _read_size(as_tensor(indptr)[..., -1:], 0, "indptr", "out")
 
-    def can_keep(self, array: Array) -> bool:
-        return torch.compiler.is_dynamo_compiling() or internals.is_plain(array)
+
+def _read_size(entries: Array, margin: int, name: str, remedy: str) -> Any:
+    """The largest entry plus `margin`, or 0. The sum is taken first: Inductor needs a size to be a bare symbol."""
+    if not torch.compiler.is_dynamo_compiling() and internals.is_batched(entries):
+        raise ValueError(f"the output size depends on an {name} that vmap maps over: pass {remedy}")
+    no_data = f"the output size depends on an {name} that has no data: pass {remedy}"
+    if entries.is_meta:
+        raise ValueError(no_data)
+    sizes = entries.flatten().long() + margin
+    largest = torch.cat([sizes, sizes.new_zeros(1)]).max()
+    try:
+        size = largest.item()  # The output size depends on the index. If tracing stops here, pass dim_size or out.
+    except internals.NoData:
+        raise ValueError(no_data) from None
+    internals.assume(size >= 0)
+    return size
 
 
 EAGER, DISPATCHED = Eager(), Dispatched()

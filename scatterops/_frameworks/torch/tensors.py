@@ -31,7 +31,17 @@ class TorchCalculus(Calculus):
         return torch.sigmoid(array)
 
     def needs_gradient(self, array: Array) -> bool:
-        return isinstance(array, torch.Tensor) and array.requires_grad and torch.is_grad_enabled()
+        if not isinstance(array, torch.Tensor) or not torch.is_grad_enabled():
+            return False
+        # A batched tensor hides whether the one inside it needs a gradient.
+        return array.requires_grad or (not torch.compiler.is_dynamo_compiling() and internals.is_batched(array))
+
+    def lasting(self) -> contextlib.AbstractContextManager[Any]:
+        is_inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+        return torch.inference_mode(False) if is_inference else contextlib.nullcontext()
+
+    def can_keep(self, array: Array) -> bool:
+        return not torch.compiler.is_dynamo_compiling() and internals.is_plain(array)
 
     def untraced(self, array: Array) -> contextlib.AbstractContextManager[Any]:
         if torch.compiler.is_dynamo_compiling() or not internals.is_plain(array):
@@ -86,6 +96,9 @@ class Tensors(Framework, TorchCalculus):
         if ordinal == HOST:
             advise_huge_pages(address, tensor.nbytes)
         return Buffer(address, shape, None, format, ordinal, tensor)
+
+    def address_of(self, array: Array) -> int:
+        return array.data_ptr() if internals.is_plain(array) else 0
 
     def reads_at_once(self, array: Array) -> bool:
         return array.is_cpu
