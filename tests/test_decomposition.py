@@ -125,7 +125,7 @@ DIFFERENTIABLE = {
 TRICKY = torch.tensor([[2, 0], [0, 1.5], [0, 1.5], [-1, 0], [0, 0], [3, 1.5], [2, 0], [0.5, -2]], dtype=torch.float64)
 
 
-def derivatives(function):
+def derivatives(function, forward=True):
     def loss(x):
         result = function(x)
         result = result.masked_fill(result.isinf(), 0)
@@ -134,6 +134,8 @@ def derivatives(function):
     x = TRICKY.clone().requires_grad_()
     (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
     (second,) = torch.autograd.grad((first * (TRICKY.flip(0) + 1)).sum(), x)
+    if not forward:
+        return first, second
     with torch.autograd.forward_ad.dual_level():
         dual = function(torch.autograd.forward_ad.make_dual(TRICKY, TRICKY.flip(0) + 1))
         return first, second, *torch.autograd.forward_ad.unpack_dual(dual)
@@ -167,6 +169,13 @@ def test_every_call_of_a_primitive_equals_that_of_the_kernels(monkeypatch):
         for result, wanted in zip(portable.PORTABLE.call(primitive, arrays, options), expected, strict=True):
             assert result.dtype == wanted.dtype
             torch.testing.assert_close(result.double(), wanted.double())
+
+
+@pytest.mark.parametrize("name", ["scatter_sum", "scatter_mul", "scatter_softmax"])
+def test_a_scripted_function_differentiates_twice(name):
+    scripted, expected = torch.jit.script(getattr(so, name)), derivatives(lambda x: getattr(so, name)(x, INDEX, 0))
+    for _ in range(3):  # TorchScript optimises a graph after it has run.
+        torch.testing.assert_close(derivatives(lambda x: scripted(x, INDEX, 0), forward=False), expected[:2])
 
 
 def gradient(function, values, *arguments):
@@ -254,6 +263,13 @@ def test_groups_and_graphs_without_kernels(no_kernels):
         so.Graph(EDGES, (4, 5))
     with pytest.raises(ValueError, match="index is on meta, but src is on cpu"):
         so.scatter_sum(torch.ones(8), INDEX.to("meta"), dim_size=5)
+
+
+def test_a_graph_moves_to_where_there_are_no_kernels(monkeypatch):
+    graph = so.Graph(EDGES, 5)
+    pretend_no_kernels(monkeypatch)
+    monkeypatch.setattr(type(TORCH), "move", lambda self, array, device: array.clone())
+    assert graph.to("elsewhere").targets.counts.tolist() == [3, 1, 0, 3, 1]
 
 
 def test_a_pickle_loads_where_there_are_no_kernels(monkeypatch):
@@ -367,6 +383,33 @@ def test_saved_models_run_without_scatterops(tmp_path):
     for bad in spoiled(inputs):
         with pytest.raises(RuntimeError, match="out of bounds"):
             torch.jit.load(tmp_path / "traced.pt")(*bad)
+
+
+class WithFixedGraph(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.graph, self.groups = so.Graph(EDGES, 5), so.Groups(INDEX)
+
+    def forward(self, x):
+        nodes = so.scatter_mean(so.scatter_softmax(x, self.groups, 0), self.graph.sources, 0)
+        return so.propagate(nodes, self.graph) * self.graph.targets.counts[:, None]
+
+
+def test_a_trace_holds_the_sorts_of_a_graph_from_outside():
+    trace = torch.jit.trace(WithFixedGraph(), TRICKY, check_trace=False)
+    assert "aten::empty" not in str(trace.graph)
+    torch.testing.assert_close(trace(-TRICKY), WithFixedGraph()(-TRICKY))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_with_fixed_sizes(dynamo, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    path, x = str(tmp_path / "model.onnx"), TRICKY.float()
+    torch.onnx.export(WithFixedGraph().eval(), (x,), path, input_names=["x"], opset_version=18, dynamo=dynamo)
+    (result,) = onnxruntime.InferenceSession(path).run(None, {"x": -x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(result), WithFixedGraph()(-TRICKY).float())
 
 
 @pytest.mark.filterwarnings("ignore")

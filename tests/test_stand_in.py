@@ -30,7 +30,8 @@ def site(tmp_path_factory):
 
 
 def run(site, *arguments):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(ROOT)])}
+    # Idle OpenMP threads spin, which on a busy machine makes small steps many times slower.
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join([str(site), str(ROOT)])}
     done = subprocess.run(
         [sys.executable, *arguments], env=environment, cwd=site.parent, capture_output=True, text=True
     )

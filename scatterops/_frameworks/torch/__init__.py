@@ -30,6 +30,9 @@ class Torch(Tensors):
                 needs_graph = needs_graph or array.requires_grad
         return EAGER if needs_graph and torch.is_grad_enabled() else self
 
+    def address_of(self, array: Array) -> int:
+        return 0 if portable.lacks_kernels(array) else super().address_of(array)
+
     def to_host(self, array: Array) -> np.ndarray:
         return super().to_host(array.cpu())
 

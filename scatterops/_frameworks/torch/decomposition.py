@@ -46,6 +46,11 @@ def _count(keys: Tensor, dim: int, slots: int) -> Tensor:
     return _sum(torch.ones_like(keys), keys, dim, slots)
 
 
+def _combine(start: Tensor, values: Tensor, keys: Tensor, dim: int, how: str) -> Tensor:
+    # Without the reshape, the older ONNX exporter takes the result for a flat one.
+    return start.scatter_reduce(dim, keys.expand_as(values), values.detach(), how).reshape(start.shape)
+
+
 def _peak(values: Tensor, keys: Tensor, dim: int, slots: int, largest: bool) -> Tensor:
     """A constant to autograd. Backends disagree about NaN, so no caller relies on the peak of a group with one."""
     shape = resized(list(values.shape), dim, slots)
@@ -53,7 +58,7 @@ def _peak(values: Tensor, keys: Tensor, dim: int, slots: int, largest: bool) -> 
         worst = values.new_full(shape, -math.inf if largest else math.inf)
     else:
         worst = values.new_full(shape, -0x7FFFFFFFFFFFFFFF - 1 if largest else 0x7FFFFFFFFFFFFFFF)
-    return worst.scatter_reduce(dim, keys.expand_as(values), values.detach(), "amax" if largest else "amin")
+    return _combine(worst, values, keys, dim, "amax" if largest else "amin")
 
 
 def _first_equal(values: Tensor, wanted: Tensor, keys: Tensor, dim: int) -> Tensor:
@@ -61,8 +66,7 @@ def _first_equal(values: Tensor, wanted: Tensor, keys: Tensor, dim: int) -> Tens
     length, positions = values.size(dim), positions_along(values, dim)
     ranks = torch.where(values == _per_edge(wanted, keys, dim), positions, torch.zeros_like(positions) + length)
     ranks = torch.where(values != values, positions - length, ranks)
-    nowhere = ranks.new_zeros(list(wanted.shape)) + length
-    first = nowhere.scatter_reduce(dim, keys.expand_as(values), ranks, "amin")
+    first = _combine(ranks.new_zeros(wanted.shape) + length, ranks, keys, dim, "amin")
     return torch.where(first < 0, first + length, first)
 
 
@@ -109,8 +113,7 @@ def _integer_mean(values: Tensor, keys: Tensor, dim: int, slots: int, start: Ten
 
 
 def _plain_product(values: Tensor, keys: Tensor, dim: int, slots: int) -> Tensor:
-    ones = values.new_ones(resized(list(values.shape), dim, slots))
-    return ones.scatter_reduce(dim, keys.expand_as(values), values.detach(), "prod")
+    return _combine(values.new_ones(resized(list(values.shape), dim, slots)), values, keys, dim, "prod")
 
 
 def _float_product(values: Tensor, keys: Tensor, dim: int, slots: int) -> Tensor:

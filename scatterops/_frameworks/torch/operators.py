@@ -173,6 +173,9 @@ class Dispatched(_Differentiating):
     def run(self, primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any]) -> list[Array]:
         for number, tensor in enumerate(tensors):
             _check_device(primitive.arrays[number], tensor, primitive.arrays[0], tensors[0])
+        return self.apply(primitive, tensors, options)
+
+    def apply(self, primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any]) -> list[Array]:
         return OPERATORS[primitive.name](*tensors, *options)
 
     def position_format(self, count: Any) -> str:

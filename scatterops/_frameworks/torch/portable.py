@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._kernels.formats import COMPLEX_PARTS, FP8_LARGEST, work_kind
 from ..._primitives import grouped, indices, passing, quantizing
-from ..._primitives.backend import Array, Backend
+from ..._primitives.backend import Array
 from ..._primitives.folding import SORTED
 from ..._primitives.primitive import Primitive
 from . import aten_keys, decomposition
@@ -179,33 +179,32 @@ class Portable(Dispatched):
 
     differentiates = False  # torch differentiates the operators that it is made of.
 
-    def run(self, primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any]) -> list[Array]:
-        for name, tensor in zip(primitive.arrays, tensors, strict=True):
-            if tensor is not None and tensor.device != tensors[0].device:
-                raise ValueError(f"{name} is on {tensor.device}, but {primitive.arrays[0]} is on {tensors[0].device}")
+    @property
+    def is_traced(self) -> bool:  # type: ignore[override]
+        return not aten_keys.can_read_values()
+
+    def apply(self, primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any]) -> list[Array]:
         specs = primitive.outputs(*map(spec_of, tensors), *options)
         results = DECOMPOSITIONS[primitive.name](*tensors, *options)
         return [result.to(DTYPES[format]) for result, (_, format) in zip(results, specs, strict=False)]
 
-    def end_of(self, index: Array, last_only: bool = False) -> Any:
-        index = as_tensor(index)
-        end = aten_keys.largest(index[..., -1:], 0) if last_only else aten_keys.largest(index, -1)
-        return end if torch.jit.is_tracing() else end.item()
+    def size_for(self, index: Array) -> Any:
+        return aten_keys.largest(as_tensor(index), -1) + 1 if torch.jit.is_tracing() else super().size_for(index)
+
+    def length_for(self, indptr: Array) -> Any:
+        if torch.jit.is_tracing():
+            return aten_keys.largest(as_tensor(indptr)[..., -1:], 0)
+        return super().length_for(indptr)
 
     def as_size(self, value: Any) -> Any:
         is_traced = torch.jit.is_tracing() and isinstance(value, Tensor) and not value.is_floating_point()
         return value if is_traced else super().as_size(value)
 
     def is_negative(self, size: Any) -> bool:
-        if isinstance(size, Tensor):
-            return False
-        return Backend.is_negative(self, size) if aten_keys.can_read_values() else super().is_negative(size)
-
-    def at_least_zero(self, size: Any) -> Any:
-        return size if isinstance(size, Tensor) else super().at_least_zero(size)
+        return not isinstance(size, Tensor) and super().is_negative(size)
 
     def can_keep(self, array: Array) -> bool:
-        return aten_keys.can_read_values() or (not torch.jit.is_tracing() and super().can_keep(array))
+        return not self.is_traced
 
 
 PORTABLE = Portable()
