@@ -196,6 +196,11 @@ def test_gradients_at_special_values(function_named):
     assert gradient(function_named("segment_csr"), [nan, 2.0, 4.0, inf], offsets, None, "mul") == [0, 4, 2, 0]
 
 
+def test_a_losing_edge_gives_its_weight_no_gradient(no_kernels):
+    x, edges = torch.tensor([-inf, 3.0]), torch.tensor([[0, 1], [0, 0]])
+    assert gradient(lambda weight: so.propagate(x, edges, weight, "max"), [1.0, 2.0]) == [0, 3]
+
+
 def test_sums_do_not_stall(function_named):
     ones = torch.ones(1).expand(2**24 + 2**10)
     assert function_named("scatter_sum")(ones, torch.tensor([0])).item() == len(ones)

@@ -19,6 +19,7 @@ single_level = enable_single_level_autograd_function
 forward_mode = forward_ad._set_fwd_grad_enabled
 NoData = DataDependentOutputException
 assume = torch._check
+_set_jit_trace = torch._C._set_tracing_state  # type: ignore[attr-defined]
 wrap_legacy_batch = torch._add_batch_dim
 _LEGACY_LEVELS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -84,12 +85,12 @@ def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
     trace = torch._C._get_tracing_state()  # A jit trace would record a kernel's allocation, but not its writes.
-    torch._C._set_tracing_state(None)
+    _set_jit_trace(None)
     try:
         with torch._C._DisableFuncTorch(), _disable_current_modes(), torch.inference_mode(False):
             yield
     finally:
-        torch._C._set_tracing_state(trace)
+        _set_jit_trace(trace)
 
 
 def opaque(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -101,15 +101,20 @@ def _only_winning_edges(messages: Tensor, winners: Array, nodes: Tensor) -> Tens
 
 def _propagate(x: Tensor, weight: Array, scale: Array, winners: Array, *rest: Any) -> Sequence[Tensor]:
     (sources, targets), (size, reduce, format, _, winners_at_source) = rest[:2], rest[-5:]
-    messages = _rows(x, sources, format)
-    factors = None if weight is None else with_trailing_axes(weight.to(messages.dtype), x.dim())
+    rows = _rows(x, sources, format)
+    factors = None if weight is None else with_trailing_axes(weight.to(rows.dtype), x.dim())
     if scale is not None:
         scale = with_trailing_axes(_rows(scale.expand(x.shape[0]), sources, format), x.dim())
         factors = scale if factors is None else factors * scale
-    messages = messages if factors is None else messages * factors
+    messages = rows if factors is None else rows * factors
     messages = _only_winning_edges(messages, winners, sources if winners_at_source else targets)
     keys = aten_keys.keys_from_index(targets, list(messages.shape), 0, size, False)
-    return _reduce_keys(_to_work(messages, format), keys, 0, size, reduce, None)
+    results = _reduce_keys(_to_work(messages, format), keys, 0, size, reduce, None)
+    if factors is None or len(results) == 1:
+        return results
+    # The winners are multiplied again, or a losing edge from an infinite row would give its weight a NaN gradient.
+    arg = results[1]
+    return decomposition.gather(rows, arg, 0) * decomposition.gather(factors.expand_as(rows), arg, 0), arg
 
 
 def _edge_dot(x_source: Tensor, x_target: Tensor, winners: Array, *rest: Any) -> Sequence[Tensor]:
