@@ -140,7 +140,7 @@ class Graph:
         return Graph._of(self._target, self._source)
 
     def _edges(self, by_target: bool, by_source: bool) -> Edges:
-        """With just the sorts that are asked for: a checkpointed call must save the same arrays when it is run again."""
+        """With just the sorts that are asked for: a checkpointed call must save the same arrays each time it runs."""
         source, target = self._source, self._target
         return Edges(source.nodes, target.nodes, target.operand(source, by_target), source.operand(target, by_source))
 

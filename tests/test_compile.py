@@ -63,9 +63,12 @@ def from_numpy(*arguments):
     return *(array.numpy() for array in arguments[:-1]), arguments[-1]
 
 
+def without_fp8(src, graph, index, ascending, indptr, nodes):
+    return scatters(src, index, nodes) + segments(src, ascending, indptr, nodes) + messages(src, graph, nodes)
+
+
 def everything(src, graph, index, ascending, indptr, nodes):
-    results = scatters(src, index, nodes) + segments(src, ascending, indptr, nodes) + messages(src, graph, nodes)
-    return results + quantized(src.detach(), graph, nodes)
+    return without_fp8(src, graph, index, ascending, indptr, nodes) + quantized(src.detach(), graph, nodes)
 
 
 def some(src, graph, index, ascending, indptr, nodes):
@@ -219,9 +222,11 @@ def exported(model, inputs, strict, dynamic_shapes=None):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("is_kept", [False, True])
 def test_export_with_indices_as_inputs(strict, is_kept):
+    savable = everything if torch.__version__ >= "2.7" else without_fp8  # 2.6 saves no FP8 value.
+
     def function(src, *arrays):
         arguments = *arrays, arrays[-1].shape[0] - 1
-        return some(src, *kept(*arguments)) if is_kept else everything(src, *arguments)
+        return some(src, *kept(*arguments)) if is_kept else savable(src, *arguments)
 
     first, second = ((random(edges, 2), *plain(edges_of(nodes, edges), nodes)[:-1]) for nodes, edges in SIZES)
     shapes = tuple({axis: torch.export.Dim.AUTO} for axis in (0, 1, 0, 0, 0))

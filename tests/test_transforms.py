@@ -185,7 +185,7 @@ def test_a_sort_built_after_a_checkpointed_call_does_not_change_what_it_saves():
     assert_close(*(torch.autograd.grad(y.sum(), weight) for y in (so.propagate(hidden, graph), expected)))
 
 
-@pytest.mark.parametrize("transform", ["vmap", "grad", "fake"])
+@pytest.mark.parametrize("transform", ["vmap", "grad", "trace", "fake"])
 def test_a_graph_first_used_in_a_transform_keeps_real_sorts(monkeypatch, transform):
     edges, src = edges_of(NODES, EDGES), random(EDGES, 2)
     graph, expected = so.Graph(edges, NODES), with_gradient(messages, src, edges, NODES)
@@ -198,6 +198,8 @@ def test_a_graph_first_used_in_a_transform_keeps_real_sorts(monkeypatch, transfo
         torch.vmap(loss)(src[None].requires_grad_()).sum().backward()
     elif transform == "grad":
         torch.func.grad(loss)(src)
+    elif transform == "trace":
+        torch.jit.trace(lambda src: src + graph.sources.dim_size + graph.targets.dim_size, src, check_trace=False)
     else:
         with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
             loss(mode.from_tensor(src).requires_grad_())

@@ -72,16 +72,12 @@ class Backend:
         raise NotImplementedError
 
     def size_for(self, index: Array) -> Any:
-        """How many groups an index needs."""
-        return self.at_least_zero(self.end_of(index, False) + 1)
+        """How many groups an index needs. A negative entry is left for the kernel to report."""
+        return max(self.end_of(index, False) + 1, 0)
 
     def length_for(self, indptr: Array) -> Any:
         """How many rows offsets cover."""
-        return self.at_least_zero(self.end_of(indptr, True))
-
-    def at_least_zero(self, size: Any) -> Any:
-        """A negative entry is left for the kernel to report."""
-        return max(size, 0)
+        return max(self.end_of(indptr, True), 0)
 
     def reads_at_once(self, array: Array) -> bool:
         """Whether the array's values are at hand, with no device to wait for and no trace to break."""
@@ -152,11 +148,13 @@ class Backend:
         )[0]
 
     def softmax(self, src: Array, grouping: Grouping, formula: str) -> Array:
-        return self.call(SOFTMAX, (src, *grouping[:3]), (*grouping[3:], formula))[0]
+        index, indptr, order, kind, dim, size = grouping  # Dynamo of torch 2.6 cannot slice a named tuple.
+        return self.call(SOFTMAX, (src, index, indptr, order), (kind, dim, size, formula))[0]
 
     def quantile(self, src: Array, grouping: Grouping, q: float) -> Array:
-        arg_format = self.position_format(src.shape[grouping.dim]) if self.differentiates else ""
-        return self.call(QUANTILE, (src, *grouping[:3]), (*grouping[3:], q, arg_format))[0]
+        index, indptr, order, kind, dim, size = grouping
+        arg_format = self.position_format(src.shape[dim]) if self.differentiates else ""
+        return self.call(QUANTILE, (src, index, indptr, order), (kind, dim, size, q, arg_format))[0]
 
     def propagate(
         self,

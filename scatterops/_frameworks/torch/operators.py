@@ -35,7 +35,7 @@ _KERNELS = Tensors()
 def _run(primitive: Primitive, *arguments: Any) -> list[Array]:
     count = len(primitive.arrays)
     arrays, options = arguments[:count], arguments[count:]
-    if primitive is SORT and (sort := _kept_sort(*arrays, options[0])).indptr is not None:
+    if primitive is SORT and (sort := _kept_sort(arrays[0], arrays[1], options[0])).indptr is not None:
         return _copy_of(sort, *arrays)
     if primitive is PROPAGATE and arrays[-6] is None:
         arrays = (*arrays[:-6], *_kept_sort(arrays[-7], arrays[-8], options[0]), *arrays[-3:])
@@ -166,7 +166,7 @@ class Eager(_Differentiating):
 
 
 class Dispatched(_Differentiating):
-    """Everything that compiles, exports or transforms. Sizes may be symbolic, so it asks as little as it can of them."""
+    """Everything that compiles, exports or transforms. Sizes may be symbolic, so it asks little of them."""
 
     is_traced = True
 

@@ -80,12 +80,12 @@ class Tensors(Framework, TorchCalculus):
         return Buffer(address, tuple(array.shape), steps, format, array.get_device(), array)
 
     def view_for_other(self, array: Array, name: str) -> Buffer:
-        if self.needs_gradient(array):
-            raise TypeError(f"{name} requires a gradient, so the first argument must be a torch tensor too")
         if not internals.is_plain(array):
             raise ValueError(
                 f"{name} is on {array.device} or is being traced, so the first argument must be a tensor like it"
             )
+        if self.needs_gradient(array):
+            raise TypeError(f"{name} requires a gradient, so the first argument must be a torch tensor too")
         return self.view(array)
 
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
