@@ -19,7 +19,6 @@ single_level = enable_single_level_autograd_function
 forward_mode = forward_ad._set_fwd_grad_enabled
 NoData = DataDependentOutputException
 assume = torch._check
-_set_jit_trace = torch._C._set_tracing_state  # type: ignore[attr-defined]
 wrap_legacy_batch = torch._add_batch_dim
 _LEGACY_LEVELS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -84,13 +83,13 @@ def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
 
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
-    trace = torch._C._get_tracing_state()  # A jit trace would record a kernel's allocation, but not its writes.
-    _set_jit_trace(None)
+    trace = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
     try:
         with torch._C._DisableFuncTorch(), _disable_current_modes(), torch.inference_mode(False):
             yield
     finally:
-        _set_jit_trace(trace)
+        torch._C._set_tracing_state(trace)
 
 
 def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
