@@ -390,6 +390,15 @@ def test_saved_models_run_without_scatterops(tmp_path):
             torch.jit.load(tmp_path / "traced.pt")(*bad)
 
 
+@pytest.fixture(params=[True, False])
+def dynamo(request):
+    """Which ONNX exporter."""
+    pytest.importorskip("onnxscript")
+    if request.param:
+        pytest.importorskip("torch.onnx._internal.exporter._flags", reason="this exporter does not say when it runs")
+    return request.param
+
+
 class WithFixedGraph(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -407,10 +416,8 @@ def test_a_trace_holds_the_sorts_of_a_graph_from_outside():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx_with_fixed_sizes(dynamo, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    pytest.importorskip("onnxscript")
     path, x = str(tmp_path / "model.onnx"), TRICKY.float()
     torch.onnx.export(WithFixedGraph().eval(), (x,), path, input_names=["x"], opset_version=18, dynamo=dynamo)
     (result,) = onnxruntime.InferenceSession(path).run(None, {"x": -x.numpy()})
@@ -418,10 +425,8 @@ def test_onnx_with_fixed_sizes(dynamo, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx(dynamo, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    pytest.importorskip("onnxscript")
     model, path, names = Everything().eval(), str(tmp_path / "model.onnx"), ["x", "edges", "indptr"]
     axes = {"x": {0: "nodes"}, "edges": {1: "edges"}, "indptr": {0: "offsets"}}
     sizes = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
