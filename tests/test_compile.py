@@ -10,6 +10,7 @@ import scatterops as so
 
 torch = pytest.importorskip("torch")
 
+from torch._inductor import config as inductor_config  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
@@ -33,6 +34,9 @@ SIZES = [(5, 17), (7, 23)]  # nodes and edges
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
+    # The vector headers are most of the time of a C++ build, and only torch's own loops use them.
+    with inductor_config.patch({"cpp.vec_isa_ok": False}):
+        yield
 
 
 def compiled(function, backend="aot_eager"):
