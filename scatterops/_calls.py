@@ -54,7 +54,7 @@ class Call:
         if self.groups is not None:
             return self.groups._grouping(self.dim), "the Groups"
         entries = self.index.shape[-1]
-        return Grouping(None, self.index, None, OFFSETS, self.dim, entries - 1 if entries else 0), "indptr"
+        return Grouping(None, self.index, None, OFFSETS, self.dim, entries - 1 if entries > 0 else 0), "indptr"
 
     def reduce(self, reduce: str, dim_size: Any = None, with_arg: bool = False) -> Any:
         check_format(self.format, reduce)
