@@ -21,8 +21,8 @@ torch = pytest.importorskip("torch")
 from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from scatterops._frameworks.base import Framework  # noqa: E402
-from scatterops._frameworks.torch import TORCH, operators, portable  # noqa: E402
+from scatterops._frameworks.torch import TORCH, portable  # noqa: E402
+from scatterops._frameworks.torch.tensors import Tensors  # noqa: E402
 from scatterops._primitives.backend import PRIMITIVES  # noqa: E402
 
 pytestmark = [
@@ -41,7 +41,7 @@ def pretend_no_kernels(patch):
     """The CPU is then to scatterops what a GPU is under ROCm."""
     patch.setattr(portable, "IS_ROCM", True)
     patch.setattr(portable, "_NATIVE_DEVICES", ("meta",))
-    patch.setattr(Framework, "open", lambda *_: pytest.fail("a kernel was about to run"))
+    patch.setattr(Tensors, "call", lambda *_: pytest.fail("a kernel was about to run"))
 
 
 @pytest.fixture
@@ -150,14 +150,14 @@ def test_derivatives_equal_those_of_the_kernels(name, monkeypatch):
 
 def test_every_call_of_a_primitive_equals_that_of_the_kernels(monkeypatch):
     """With the options that only the kernels' derivatives pass."""
-    kernels, calls = type(operators._KERNELS).call, []
+    kernels, calls = Tensors.call, []
 
     def recording(self, primitive, arrays, options, out=None):
         results = kernels(self, primitive, arrays, options, out)
         calls.append((primitive, arrays, options, [result.clone() for result in results]))
         return results
 
-    monkeypatch.setattr(type(operators._KERNELS), "call", recording)
+    monkeypatch.setattr(Tensors, "call", recording)
     for name in ("mean", "max", "softmax", "log_softmax", "quantile", "propagate mean", "propagate max"):
         x = TRICKY.clone().requires_grad_()
         DIFFERENTIABLE[name](x).backward(TRICKY[: len(DIFFERENTIABLE[name](x))] + 1)
