@@ -117,15 +117,21 @@ class GCN(torch.nn.Module):
         super().__init__()
         self.product, self.dtype, self.dropout = product, dtype, task.dropout
         self.features = task.features.to(dtype)
-        self.nonzero = self.features.nonzero(as_tuple=True)
+        rows, self.columns = self.features.nonzero().t().contiguous()
+        self.values, self.is_sparse = self.features[rows, self.columns], len(rows) < self.features.numel() / 10
+        self.offsets = torch.searchsorted(rows, torch.arange(len(self.features), device=DEVICE))
         shapes = (task.features.shape[1], task.hidden), (task.hidden, int(task.labels.max()) + 1)
         self.first, self.second = (torch.nn.Parameter(torch.nn.init.xavier_uniform_(torch.empty(s))) for s in shapes)
 
+    def project_features(self, weight):
+        if not self.is_sparse:
+            return functional.dropout(self.features, self.dropout, self.training) @ weight
+        # Cora's features are 99% zeros, and a dense product of them would take most of an epoch.
+        values = functional.dropout(self.values, self.dropout, self.training)
+        return functional.embedding_bag(self.columns, weight, self.offsets, mode="sum", per_sample_weights=values)
+
     def forward(self):
-        x = self.features
-        if self.training and self.dropout:  # Cora's features are 99% zeros, which need no random numbers.
-            x = torch.zeros_like(x).index_put_(self.nonzero, functional.dropout(x[self.nonzero], self.dropout))
-        x = self.product(x @ self.first.to(self.dtype)).relu()
+        x = self.product(self.project_features(self.first.to(self.dtype))).relu()
         x = functional.dropout(x, self.dropout, self.training)
         return self.product(x @ self.second.to(self.dtype)).float()
 

@@ -101,6 +101,10 @@ def set_in_pass(is_in_pass: bool) -> None:
     _thread.current_pass = _ByVersion() if is_in_pass else None
 
 
+def is_eager() -> bool:
+    return not (torch.compiler.is_compiling() or internals.is_transforming())
+
+
 def can_compare(edge_index: Tensor) -> bool:
     return edge_index.is_cpu
 
@@ -112,7 +116,7 @@ class Cache:
         self.by_contents = _shared.setdefault("store", _ByContents())
 
     def find(self, edge_index: Tensor) -> Derived:
-        if torch.compiler.is_compiling() or internals.is_transforming() or not internals.is_plain(edge_index):
+        if not is_eager() or not internals.is_plain(edge_index):
             return Unkept()
         if can_compare(edge_index):
             return self.by_contents.find(edge_index)

@@ -23,15 +23,24 @@ def plain_graph(derived: Derived, edge_index: Tensor, sizes: tuple[int, int]) ->
     return derived.get(("plain", sizes), lambda: Graph(edge_index, sizes))
 
 
-def looped_graph(derived: Derived, edge_index: Tensor, sizes: tuple[int, int]) -> Looped:
-    def build() -> Looped:
-        is_kept = edge_index[0] != edge_index[1]
-        kept = is_kept.nonzero().view(-1)
-        loops = torch.arange(min(sizes), dtype=edge_index.dtype, device=edge_index.device)
-        ends = [part for end in edge_index for part in (end.index_select(0, kept), loops)]
-        return Looped(Graph(torch.cat(ends).view(2, -1), sizes), is_kept)
+def with_loops(edge_index: Tensor, sizes: tuple[int, int]) -> Looped:
+    is_kept = edge_index[0] != edge_index[1]
+    kept = is_kept.nonzero().view(-1)
+    loops = torch.arange(min(sizes), dtype=edge_index.dtype, device=edge_index.device)
+    ends = [part for end in edge_index for part in (end.index_select(0, kept), loops)]
+    return Looped(Graph(torch.cat(ends).view(2, -1), sizes), is_kept)
 
-    return derived.get(("looped", sizes), build)
+
+def looped_graph(derived: Derived, edge_index: Tensor, sizes: tuple[int, int]) -> Looped:
+    return derived.get(("looped", sizes), lambda: with_loops(edge_index, sizes))
+
+
+def in_target_order(graph: Graph) -> Graph:
+    """The same edges, so ordered that most kernels read each per-edge tensor straight through."""
+    _, order, sources = graph._edges(by_target=True, by_source=False).by_target
+    if order is None:
+        return graph
+    return Graph(torch.stack([sources, graph._target.nodes.index_select(0, order)]), graph.num_nodes)
 
 
 def at_sources(values: Tensor, graph: Graph) -> Tensor:

@@ -13,8 +13,8 @@ from .. import _passing
 from .._scatter import gather
 from .._statistics import scatter_softmax
 from ..graph import Graph
-from ._cache import Cache
-from ._edges import at_sources, looped_graph, normalized_graph, plain_graph
+from ._cache import Cache, is_eager
+from ._edges import at_sources, in_target_order, looped_graph, normalized_graph, plain_graph, with_loops
 from ._layers import REDUCTIONS, Kind
 from ._worth import is_features, is_index
 
@@ -54,11 +54,13 @@ def _pass_messages(layer: Any, kind: Kind, graph: Graph, _: Any, x: Any, **argum
 def _attend(layer: Any, graph: Graph, _: Any, alpha: Any, edge_attr: Any, size: Any = None) -> Tensor:
     scores = at_sources(alpha[0], graph)
     if alpha[1] is not None:
-        scores = scores + gather(alpha[1], graph.targets, dim=0)
+        add = scores.add_ if is_eager() and scores.dtype == alpha[1].dtype else scores.add
+        scores = add(gather(alpha[1], graph.targets, dim=0))
     if edge_attr is not None and layer.lin_edge is not None:
         features = layer.lin_edge(edge_attr.view(-1, 1) if edge_attr.dim() == 1 else edge_attr)
         scores = scores + (features.view(-1, layer.heads, layer.out_channels) * layer.att_edge).sum(-1)
-    shares = scatter_softmax(functional.leaky_relu(scores, layer.negative_slope), graph.targets, dim=0)
+    scores = functional.leaky_relu(scores, layer.negative_slope, inplace=layer.negative_slope >= 0)
+    shares = scatter_softmax(scores, graph.targets, dim=0)
     return functional.dropout(shares, layer.dropout, layer.training)
 
 
@@ -123,8 +125,10 @@ def attending_forward(
     if sizes is None or edge_attr is not None or return_attention_weights:
         return None
     derived = cache.find(edge_index)
-    if layer.add_self_loops:
+    if not layer.add_self_loops:
+        graph = plain_graph(derived, edge_index, sizes)
+    elif layer.dropout or not edge_index.is_cpu:  # A seed must drop the same edges. CUDA would sort again anyway.
         graph = looped_graph(derived, edge_index, sizes).graph
     else:
-        graph = plain_graph(derived, edge_index, sizes)
+        graph = derived.get(("ordered", sizes), lambda: in_target_order(with_loops(edge_index, sizes).graph))
     return kind.forward(_Prepared(layer, kind, graph), x, edge_index, None, size)

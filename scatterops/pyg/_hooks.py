@@ -1,8 +1,9 @@
-"""What `accelerate` leaves in a model. Pickles name this module and the three names in `__all__`: never move them."""
+"""What `accelerate` leaves in a model. Pickles name this module and the names in `__all__`: never move them."""
 
 from __future__ import annotations
 
 import inspect
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ._cache import Cache, set_in_pass
 from ._layers import Kind, kind_of, obstacle
 from ._worth import is_worthwhile
 
-__all__ = ["Hook", "begin_pass", "end_pass"]
+__all__ = ["Hook", "ReplicaHook", "ScriptHook", "begin_pass", "end_pass"]
 VERSION = 1
 
 
@@ -104,3 +105,31 @@ class Hook:
                 f"this accelerated model has format {state['version']}, but this scatterops reads {VERSION}: upgrade it"
             )
         Hook.__init__(self, state["layer"], state["name"])
+
+
+class ReplicaHook(Hook):
+    """DataParallel copies a layer's attributes, and the copy's hooks would run the original's parameters."""
+
+    def __call__(self) -> Any:
+        replica = getattr(type(self.layer), self.name)(self.layer)
+        hooks = {name: hook for name, hook in vars(replica).items() if isinstance(hook, Hook)}
+        vars(replica).update({name: type(hook)(replica, name) for name, hook in hooks.items()})
+        return replica
+
+
+class ScriptHook(Hook):
+    """TorchScript cannot compile the hooks, so it gets a model without them that shares the parameters."""
+
+    def __call__(self) -> Any:
+        return _without_hooks(self.layer)
+
+
+def _without_hooks(module: Any) -> Any:
+    if module is None or not any(isinstance(value, Hook) for part in module.modules() for value in vars(part).values()):
+        return module
+    twin = object.__new__(type(module))
+    vars(twin).update({name: value for name, value in vars(module).items() if not isinstance(value, Hook)})
+    twin._modules = {name: _without_hooks(child) for name, child in module._modules.items()}
+    for name, ours in (("_forward_pre_hooks", begin_pass), ("_forward_hooks", end_pass)):
+        setattr(twin, name, OrderedDict(item for item in getattr(module, name).items() if item[1] is not ours))
+    return twin

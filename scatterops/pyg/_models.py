@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+from torch.fx import GraphModule
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
-from ._hooks import Hook, begin_pass, end_pass, why_not_fused
+from ._hooks import Hook, ReplicaHook, ScriptHook, begin_pass, end_pass, why_not_fused
 from ._layers import is_pygs_own, kind_of
 
 Model = TypeVar("Model", bound=Module)
@@ -24,6 +25,13 @@ def _is_free(layer: Any, name: str) -> bool:
     if name not in vars(layer):
         return True
     return name == "propagate" and is_pygs_own(getattr(layer.propagate, "__func__", None), layer, name)
+
+
+def _keep_scriptable(module: Module) -> None:
+    name = "__prepare_scriptable__"
+    # A GraphModule cannot be pickled with an attribute that refers back to it.
+    if not hasattr(module, name) and not isinstance(module, GraphModule):
+        setattr(module, name, ScriptHook(module, name))
 
 
 def accelerate(model: Model) -> Model:
@@ -47,9 +55,12 @@ def accelerate(model: Model) -> Model:
         for name in kind.hooked:
             if _is_free(layer, name) and (name != "forward" or type(layer).forward is kind.forward):
                 setattr(layer, name, Hook(layer, name))
+        layer._replicate_for_data_parallel = ReplicaHook(layer, "_replicate_for_data_parallel")
+        _keep_scriptable(layer)
     if is_hooked and begin_pass not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(begin_pass)
         model.register_forward_hook(end_pass, always_call=True)
+        _keep_scriptable(model)
     return model
 
 
