@@ -59,10 +59,10 @@ def cora_task(folder):
 
 
 def normalized_edges(edge_index, nodes):
-    """The entries of D^-1/2 (A + I) D^-1/2, sorted by target."""
+    """The edges of A + I, sorted by target, and the diagonal of D^-1/2. A layer multiplies by D^-1/2 (A + I) D^-1/2."""
     edge_index = torch.cat([edge_index, torch.arange(nodes, device=DEVICE).expand(2, -1)], dim=1)
     edge_index = edge_index[:, (edge_index[1] * nodes + edge_index[0]).argsort()]
-    return edge_index, edge_index[1].bincount().pow(-0.5)[edge_index].prod(0)
+    return edge_index, edge_index[1].bincount().pow(-0.5)[:, None]
 
 
 class SymmetricProduct(torch.autograd.Function):
@@ -78,23 +78,24 @@ class SymmetricProduct(torch.autograd.Function):
         return ctx.product(gradient), None, None
 
 
-def scatterops_product(edge_index, weight, nodes, fp8):
-    graph = scatterops.Graph(edge_index, nodes)
+def scatterops_product(edge_index, factors, fp8):
+    graph = scatterops.Graph(edge_index, len(factors))
 
     def product(x):
-        return scatterops.propagate(x, graph, weight)
+        return factors * scatterops.propagate(factors * x, graph)
 
     def fp8_product(x):
-        codes, scale = scatterops.quantize(x, torch.float8_e4m3fn, per_row=True)
-        return scatterops.propagate(codes, graph, weight, scale=scale).to(x.dtype)
+        codes, scale = scatterops.quantize(factors * x, torch.float8_e4m3fn, per_row=True)
+        return factors * scatterops.propagate(codes, graph, scale=scale).to(x.dtype)
 
     # Rounding has no gradient, so it is passed straight through.
     return (lambda x: SymmetricProduct.apply(x, fp8_product, product)) if fp8 else product
 
 
-def native_products(edge_index, weight, nodes):
+def native_products(edge_index, factors):
     """The first is how a GCN is usually written. The others need a sorted graph and a gradient written by hand."""
     sources, targets = edge_index
+    nodes, weight = len(factors), (factors[sources] * factors[targets]).view(-1)
     offsets = functional.pad(targets.bincount().cumsum(0), (1, 0))
 
     def index_add(x):
@@ -185,14 +186,14 @@ def main(arguments=None):
     task = cora_task(options.planetoid) if options.planetoid else generated_task(options.nodes)
     task = Task(*(field.to(DEVICE) if torch.is_tensor(field) else field for field in task))
     nodes, dtype = len(task.labels), getattr(torch, options.dtype)
-    edge_index, weight = normalized_edges(task.edge_index, nodes)
-    weight = weight.to(dtype)
+    edge_index, factors = normalized_edges(task.edge_index, nodes)
+    factors = factors.to(dtype)
     print(f"{task.name}: {nodes:,} nodes, {task.edge_index.shape[1]:,} edges; {options.dtype} on {DEVICE}", flush=True)
 
-    ours = scatterops_product(edge_index, weight, nodes, options.fp8)
+    ours = scatterops_product(edge_index, factors, options.fp8)
     accuracy = train_and_print("scatterops" + ", FP8" * options.fp8, task, ours, dtype, options.seeds)
 
-    products = native_products(edge_index, weight, nodes)
+    products = native_products(edge_index, factors)
     seconds = {name: train(task, product, dtype, seed=0, epochs=6)[1] for name, product in products.items()}
     fastest, *others = sorted(seconds, key=seconds.get)
     train_and_print(f"native torch, {fastest}", task, products[fastest], dtype, options.seeds)

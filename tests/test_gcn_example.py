@@ -19,7 +19,7 @@ def test_every_product_is_the_normalized_adjacency(example):
     edge_index = example["generated_task"](nodes).edge_index.to(device)
     dense = torch.eye(nodes, device=device).index_put(tuple(edge_index), torch.ones((), device=device), accumulate=True)
     dense = dense / torch.outer(dense.sum(1), dense.sum(1)).sqrt()
-    edges = (*example["normalized_edges"](edge_index, nodes), nodes)
+    edges = example["normalized_edges"](edge_index, nodes)
     products = example["native_products"](*edges)
     products.update(ours=example["scatterops_product"](*edges, False), fp8=example["scatterops_product"](*edges, True))
     x, slopes = torch.randn(nodes, 16, device=device, requires_grad=True), torch.randn(nodes, 16, device=device)

@@ -12,7 +12,7 @@ from torch_geometric.nn import GATConv
 
 from . import _fused
 from ._cache import Cache, set_in_pass
-from ._layers import Kind, kind_of, obstacle
+from ._layers import kind_of, obstacle
 from ._worth import is_worthwhile
 
 __all__ = ["Hook", "ReplicaHook", "ScriptHook", "begin_pass", "end_pass"]
@@ -40,10 +40,9 @@ def why_not_fused(layer: Any) -> str | None:
 
 
 def _width(layer: Any, x: Any) -> Any:
-    """Of the messages that this input of `forward` or `edge_updater` will make."""
-    if hasattr(layer, "out_channels"):
-        return layer.out_channels * getattr(layer, "heads", 1)
-    return _row_size(x)
+    """Of the messages, before the layer has projected `x`."""
+    fields = layer.__dict__
+    return fields["out_channels"] * fields.get("heads", 1) if "out_channels" in fields else _row_size(x)
 
 
 def _row_size(x: Any) -> Any:
@@ -58,9 +57,9 @@ class Hook:
         self.layer, self.name, self.cache = layer, name, Cache()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer, kind = self.layer, kind_of(self.layer)
-        if kind is not None and self._is_worthwhile(args, kwargs) and why_not_fused(layer) is None:
-            result = self._run_fused(kind, args, kwargs)
+        layer = self.layer
+        if self._is_worthwhile(args, kwargs) and why_not_fused(layer) is None:
+            result = self._run_fused(args, kwargs)
             if result is not None:
                 return result
         return getattr(type(layer), self.name)(layer, *args, **kwargs)
@@ -68,8 +67,6 @@ class Hook:
     def _is_worthwhile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """It comes first, since it is all that a small batch pays for."""
         if self.name == "forward":
-            if torch.compiler.is_compiling():  # Nothing is kept there, so PyG's own preparation is as good.
-                return False
             edge_index = args[1] if len(args) > 1 else kwargs.get("edge_index")
             width = _width(self.layer, args[0] if args else kwargs.get("x"))
         else:
@@ -81,10 +78,14 @@ class Hook:
             and is_worthwhile(edge_index.shape[1] * width, edge_index)
         )
 
-    def _run_fused(self, kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = kind_of(self.layer)
+        assert kind is not None
         fused: Any
         if self.name != "forward":
             fused = _fused.propagate if self.name == "propagate" else _fused.edge_updater
+        elif torch.compiler.is_compiling():  # Nothing is kept there, so PyG's own preparation is as good.
+            return None
         elif type(self.layer).forward is kind.forward:
             fused = _fused.attending_forward if kind.base is GATConv else _fused.normalizing_forward
         else:
