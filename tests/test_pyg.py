@@ -509,7 +509,7 @@ def test_format_1_still_loads(fused):
     """The file holds what `accelerate` adds to a GATConv. PyG's own state is left out, since it has no fixed format."""
     layer = LAYERS["gat"]()
     stock = copy.deepcopy(layer)
-    unpickler = pickle.Unpickler(io.BytesIO((Path(__file__).parent / "data" / "pyg_hooks_1.pickle").read_bytes()))
+    unpickler = pickle.Unpickler(io.BytesIO((Path(__file__).parent / "stored" / "pyg_hooks_1.pickle").read_bytes()))
     unpickler.persistent_load = lambda _: layer
     methods, pass_hooks = unpickler.load()
     vars(layer).update(methods)

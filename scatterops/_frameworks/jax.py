@@ -125,7 +125,7 @@ class Traced(_JaxTypes, Calculus):
         def backward(saved: Any, gradients: Any) -> Any:
             found = rule(self, specs, merged(saved[0]), options, saved[1]).backward(gradients[0], needs)
             return (
-                [found[number].astype(traced[number].dtype) if need else None for number, need in enumerate(needs)],
+                [found[number].astype(arrays[number].dtype) if need else None for number, need in enumerate(needs)],
             )
 
         differentiable.defvjp(forward, backward)

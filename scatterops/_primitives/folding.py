@@ -81,7 +81,7 @@ class Folding:
             indptr = self._broadcast(indptr, (*shape[:dim], size + 1), dim)
         offsets = self.device.table(indptr, 0, len(indptr.shape))
         if len(indptr.shape) == 1:
-            self.segments = Segments(offsets, order and self.device.table(order))
+            self.segments = Segments(offsets, None if order is None else self.device.table(order))
         else:  # Rows that belong to no group may lie between the batches, so these go by way of keys.
             self.span = Span(math.prod(indptr.shape[:-1]), shape[dim], size, 1)
             self._expand_offsets(offsets, self.span)
@@ -181,7 +181,7 @@ class Folding:
         if positions is None:
             return None
         table = self.table(positions, GROUP)
-        return self._convert(table, *self.group_rows(I64), flatten=True) if self.span else table
+        return self._convert(table, self.group_rows(I64)[0], flatten=True) if self.span else table
 
     def positions(self, out: Buffer) -> Table:
         """Where a kernel writes edges that `deliver_positions` is to leave in `out`."""

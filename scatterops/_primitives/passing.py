@@ -41,7 +41,7 @@ def _work(format: str, *operands: Buffer | None) -> str:
 
 
 def _winners(device: Device, winners: Buffer | None, at_source: bool) -> Table | None:
-    return winners and device.table(winners, role=SOURCE if at_source else GROUP)
+    return None if winners is None else device.table(winners, role=SOURCE if at_source else GROUP)
 
 
 def _propagate_outputs(x: Spec, *rest: Any) -> Outputs:

@@ -69,11 +69,11 @@ def _build(kernel: Kernel, signature: Any) -> tuple[str, Any]:
         )
 
     def entry(job: int) -> None:
-        body(job)
+        body(job)  # type: ignore[call-arg]
 
     # Kernels compiled by different processes are loaded side by side, so their symbols must differ.
     entry.__name__ = entry.__qualname__ = f"{kernel.__name__}_{uuid.uuid4().hex}"
-    function = numba.cfunc(numba.void(numba.int64), error_model="numpy")(entry)
+    function: Any = numba.cfunc(numba.void(numba.int64), error_model="numpy")(entry)
     return function.native_name, function._library.serialize_using_object_code()
 
 

@@ -27,7 +27,7 @@ YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value or 0
 
 def thread_count() -> int:
     torch = sys.modules.get("torch")
-    return torch.get_num_threads() if torch else numba.config.NUMBA_NUM_THREADS
+    return torch.get_num_threads() if torch else numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
 
 @functools.cache

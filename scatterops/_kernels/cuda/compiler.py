@@ -63,7 +63,7 @@ def compile_ptx(kernel: Kernel, signature: Any, words: int, capability: Version)
         return cuda.types.void(parameters), generate
 
     def entry(parameters: Any) -> None:
-        body(parameters)
+        body(parameters)  # type: ignore[call-arg]
 
     entry.__name__ = entry.__qualname__ = kernel.__name__
     ptx, _ = cuda.compile_ptx(entry, (cuda.types.UniTuple(cuda.types.int64, words),), cc=capability)

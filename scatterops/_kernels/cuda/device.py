@@ -36,7 +36,7 @@ NARROW = 8
 
 class _Parameters(threading.local):
     def __init__(self) -> None:
-        self.words = (ctypes.c_int64 * MOST_WORDS)()
+        self.words: Any = (ctypes.c_int64 * MOST_WORDS)()
         first = ctypes.addressof(self.words)
         self.pointers = (ctypes.c_int64 * MOST_WORDS)(*range(first, first + 8 * MOST_WORDS, 8))
 
