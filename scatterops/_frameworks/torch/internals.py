@@ -83,13 +83,12 @@ def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
 
 @contextlib.contextmanager
 def outside_transforms() -> Iterator[None]:
-    trace = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
-    try:
+    with contextlib.ExitStack() as stack:
+        if torch._C._is_tracing():  # Inside an operator torch refuses any change of the jit trace.
+            stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
+            torch._C._set_tracing_state(None)
         with torch._C._DisableFuncTorch(), _disable_current_modes(), torch.inference_mode(False):
             yield
-    finally:
-        torch._C._set_tracing_state(trace)
 
 
 def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
