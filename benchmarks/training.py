@@ -6,9 +6,10 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import scatterops.pyg
 import torch
 from torch_geometric import nn
+
+import scatterops.pyg
 
 from . import graphs
 from .memory import peak_bytes

@@ -5,7 +5,8 @@ from __future__ import annotations
 from .._kernels.formats import ITEM_SIZE
 from .._primitives.backend import Array
 from . import dlpack, numpy
-from .base import Framework, find_framework, framework_named, framework_of
+from .base import Framework
+from .registry import find_framework, framework_named, framework_of
 
 __all__ = ["Framework", "accept", "dlpack", "framework_named", "framework_of", "numpy"]
 

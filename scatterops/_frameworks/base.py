@@ -1,4 +1,4 @@
-"""What scatterops needs of an array library, and how a primitive runs on real arrays of any of them."""
+"""What scatterops needs of an array library."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 
 from .._kernels import indexing
-from .._kernels.buffers import HOST, Buffer, Shape, device_name
+from .._kernels.buffers import HOST, Buffer, Shape
 from .._kernels.cpu import replay
 from .._kernels.cpu.device import HostDevice
 from .._kernels.device import Device
 from .._kernels.values import I32, I64
 from .._primitives.backend import Array, Backend
 from .._primitives.primitive import Primitive
+from .registry import framework_of
+from .running import run
+
+SMALL_ARRAY = 1 << 17  # items
 
 
 @functools.cache
@@ -88,74 +92,7 @@ class Framework(Backend):
     def call(
         self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
     ) -> list[Array]:
-        results = self._replay(primitive, arrays, options) if out is None else None
-        if results is not None:
-            return results
-        first = self.view(arrays[0])
-        device = self.open(arrays[0], first.ordinal)
-        try:
-            buffers: list[Buffer | None] = [first]
-            for name, array in zip(primitive.arrays[1:], arrays[1:], strict=True):
-                buffers.append(None if array is None else self._operand(device, array, name, primitive))
-            device.held += buffers
-            specs = primitive.outputs(*buffers, *options)
-            if out is not None:
-                return self._call_into(out, device, primitive, buffers, options, specs)
-            outs = [device.empty(shape, format) for shape, format in specs]
-            primitive.run(device, outs, *buffers, *options)
-        finally:
-            device.close()
-        return [self.deliver(buffer) for buffer in outs]
-
-    def _replay(self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any]) -> list[Array] | None:
-        layouts, addresses = [], []
-        for array in arrays:
-            layout = None
-            if array is not None:
-                small = self.small_view(array) if isinstance(array, self.array_type) else None
-                if small is None:
-                    return None
-                layout, address = small
-                addresses.append(address)
-            layouts.append(layout)
-        recent = _recent_call(primitive.name, options, *layouts)
-        if not recent:  # Shapes that never repeat are not worth planning.
-            recent.append(None)
-            return None
-        if len(recent) == 1:
-            recent.append(replay.plan(primitive.outputs, primitive.run, layouts, options))
-        plan = recent[1]
-        if plan is None:
-            return None
-        outs = [self.allocate(shape, format, HOST) for shape, format in plan.outputs]
-        plan.run(addresses + [out.address for out in outs])
-        return [self.deliver(out) for out in outs]
-
-    def _call_into(
-        self, out: Array, device: Device, primitive: Primitive, buffers: Any, options: Any, specs: Any
-    ) -> list[Array]:
-        owner = framework_of(out)
-        plain = owner.plain(out)
-        target = self._operand(device, plain, "out", primitive)
-        device.held.append(target)
-        check_out(target, primitive, buffers)
-        owner.will_write(out)
-        others = [device.empty(shape, format) for shape, format in specs[1:]]
-        primitive.run(device, [target, *others], *buffers, *options)
-        if plain is not out:
-            out[...] = plain
-        return [out, *map(self.deliver, others)]
-
-    def _operand(self, device: Device, array: Array, name: str, primitive: Primitive) -> Buffer:
-        owner = self if isinstance(array, self.array_type) else framework_of(array)
-        name = PUBLIC_NAMES.get(name, name)
-        buffer = self.view(array) if owner is self else owner.view_for_other(array, name)
-        if buffer.ordinal != device.ordinal:
-            here, there = device_name(device.ordinal), device_name(buffer.ordinal)
-            raise ValueError(f"{name} is on {there}, but {primitive.arrays[0]} is on {here}")
-        if buffer.ordinal != HOST:
-            owner.share(array, device)
-        return buffer
+        return run(self, primitive, arrays, options, out)
 
     def _read(self, array: Array, read: Any) -> Any:
         owner = framework_of(array)
@@ -235,26 +172,6 @@ class Framework(Backend):
         return self.on(marker).from_host(bits, bits.dtype.name, marker)
 
 
-@functools.lru_cache(maxsize=512)
-def _recent_call(*key: Any) -> list[replay.Plan | None]:
-    """Gains None when the call is first seen, and its plan when it is seen again."""
-    return []
-
-
-SMALL_ARRAY = 1 << 17  # items
-PUBLIC_NAMES = {"start": "out", "sources": "graph"}
-
-
-def check_out(out: Buffer, primitive: Primitive, buffers: Sequence[Buffer | None]) -> None:
-    if not out.writable:
-        raise ValueError("out is read-only")
-    if out.overlaps_itself():
-        raise ValueError(f"out overlaps itself: it has shape {tuple(out.shape)} and strides {out.strides} in bytes")
-    for name, buffer in zip(primitive.arrays, buffers, strict=True):
-        if buffer is not None and name != "start" and out.overlaps(buffer):
-            raise ValueError(f"out overlaps {name} in memory")
-
-
 def ordinal_named(device: Any) -> int:
     """From "cpu", "cuda", "cuda:1", a number, or the device object of torch, CuPy or JAX."""
     if getattr(device, "platform", str(device).partition(":")[0]) == "cpu":
@@ -265,30 +182,3 @@ def ordinal_named(device: Any) -> int:
     if not number.isdigit():
         raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}')
     return int(number)
-
-
-# Each library's module adds its framework when it is imported.
-FRAMEWORKS: list[Framework] = []
-_MODULES = {"torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax", "numba": "numba"}
-
-
-def framework_named(name: str) -> Framework:
-    importlib.import_module(f"{__package__}.{name}")
-    return next(framework for framework in FRAMEWORKS if framework.name == name)
-
-
-def find_framework(array: Array) -> Framework | None:
-    for framework in FRAMEWORKS:
-        if isinstance(array, framework.array_type):
-            return framework
-    for ancestor in type(array).__mro__:
-        name = _MODULES.get(ancestor.__module__.partition(".")[0])
-        if name and isinstance(array, framework_named(name).array_type):
-            return framework_named(name)
-    return None
-
-
-def framework_of(array: Array) -> Framework:
-    framework = find_framework(array)
-    assert framework is not None, "arrays go through `accept` first"
-    return framework

@@ -6,8 +6,9 @@ import cupy
 
 from .._kernels.buffers import HOST, Buffer, Shape
 from .._primitives.backend import Array
-from .base import FRAMEWORKS, Framework
+from .base import Framework
 from .numpy import NUMPY, dtype_named, name_of
+from .registry import FRAMEWORKS
 
 
 class CuPy(Framework):

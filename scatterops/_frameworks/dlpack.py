@@ -12,8 +12,9 @@ from .._kernels.buffers import HOST, Buffer, Shape, device_name
 from .._kernels.device import Device
 from .._kernels.formats import ITEM_SIZE
 from .._primitives.backend import Array
-from .base import FRAMEWORKS, Framework, cuda_module, framework_named
+from .base import Framework, cuda_module
 from .numpy import aligned_bytes
+from .registry import FRAMEWORKS, framework_named
 
 
 class DLPackArray:

@@ -16,9 +16,9 @@ from .._kernels.formats import COMPLEX_PARTS, FLOATS
 from .._primitives.backend import Array, Backend
 from .._primitives.derivatives import Calculus, rule_for
 from .._primitives.primitive import Primitive, Spec
-from .base import FRAMEWORKS, framework_of
 from .dlpack import DLPack, DLPackArray
 from .numpy import NUMPY, dtype_named, name_of
+from .registry import FRAMEWORKS, framework_of
 
 IMMUTABLE = "out is a JAX array, which is read-only"
 

@@ -7,8 +7,9 @@ from typing import Any
 from .._kernels.buffers import HOST, Buffer, Shape, device_name
 from .._kernels.device import Device
 from .._primitives.backend import Array
-from .base import FRAMEWORKS, Framework, cuda_module
+from .base import Framework, cuda_module
 from .numpy import NUMPY, dtype_named, name_of
+from .registry import FRAMEWORKS
 
 cuda = cuda_module("compiler").numba_cuda()
 

@@ -11,7 +11,8 @@ import numpy as np
 from .._kernels.buffers import HOST, Buffer, Shape
 from .._kernels.formats import FP8_LARGEST, ITEM_SIZE
 from .._primitives.backend import Array
-from .base import FRAMEWORKS, SMALL_ARRAY, Framework, framework_named
+from .base import SMALL_ARRAY, Framework
+from .registry import FRAMEWORKS, framework_named
 
 ALIGNMENT = 64  # a cache line, and what JAX needs to adopt a buffer
 WORTH_ALIGNING = 1 << 16

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..._primitives.backend import Array, Backend
-from ..base import FRAMEWORKS
+from ..registry import FRAMEWORKS
 from . import internals, portable
 from .operators import DISPATCHED, EAGER
 from .tensors import Tensors

@@ -10,7 +10,7 @@ import torch
 from ..._primitives.backend import Array
 from ..._primitives.derivatives import Rule
 from ..._primitives.primitive import Spec
-from ..base import framework_of
+from ..registry import framework_of
 from . import internals
 from .tensors import FORMATS
 

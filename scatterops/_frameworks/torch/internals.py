@@ -85,8 +85,8 @@ def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
 def outside_transforms() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torch._C._is_tracing():  # Inside an operator torch refuses any change of the jit trace.
-            stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
-            torch._C._set_tracing_state(None)
+            stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())  # type: ignore[attr-defined]
+            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
         with torch._C._DisableFuncTorch(), _disable_current_modes(), torch.inference_mode(False):
             yield
 

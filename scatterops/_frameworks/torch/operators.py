@@ -20,9 +20,10 @@ from ..._primitives.derivatives import rule_for
 from ..._primitives.indices import SORT
 from ..._primitives.passing import PROPAGATE
 from ..._primitives.primitive import Primitive
-from ..base import PUBLIC_NAMES, check_out, framework_of
 from ..compiling import LAZY_ENDS, traceable
 from ..dlpack import DLPackArray
+from ..registry import framework_of
+from ..running import PUBLIC_NAMES, check_out
 from . import internals
 from .autograd import ScatterOps, needs_derivatives, spec_of
 from .batching import run_legacy_vmapped, run_vmapped

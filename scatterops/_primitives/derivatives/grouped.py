@@ -1,66 +1,14 @@
-"""Derivatives of the primitives, as formulas over the primitives, so that higher orders come free.
-
-torch and JAX share them. Each rule is built from a call's arrays and outputs, less those that `forget` drops.
-"""
+"""Derivatives of the reductions, the gather, softmax and the quantile."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from .._kernels.formats import COMPLEX_PARTS, result_format, work_kind
-from .backend import Array, Backend, Edges, Grouping, Sort
-from .folding import CHECKED
-from .grouped import GATHER, QUANTILE, REDUCE, SOFTMAX, SOFTMAX_GRADIENT
-from .passing import EDGE_DOT, PROPAGATE, axes_of_weight
-from .primitive import Spec
-
-
-class Calculus(Backend):
-    """A backend whose library has elementwise arithmetic."""
-
-    xp: Any  # the library's namespace
-
-    def cast(self, array: Array, format: str) -> Array:
-        raise NotImplementedError
-
-    def sigmoid(self, array: Array) -> Array:
-        raise NotImplementedError
-
-
-def _total(*terms: Array) -> Array:
-    present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None
-
-
-def _work(format: str) -> str:
-    return format if format in COMPLEX_PARTS else work_kind(format)
-
-
-class Rule:
-    def __init__(
-        self,
-        ops: Calculus,
-        specs: Sequence[Any],
-        arrays: Sequence[Array],
-        options: Sequence[Any],
-        outputs: Sequence[Array],
-    ) -> None:
-        self.ops, self.specs, self.arrays, self.options, self.outputs = ops, specs, arrays, options, outputs
-        self.input: Spec = specs[0]
-
-    @staticmethod
-    def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
-        """Sets to None what the derivatives do not read, so that it can be freed or changed in place."""
-        arrays[0] = outputs[0] = None
-
-    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
-        """The gradients of the leading arrays."""
-        raise NotImplementedError
-
-    def forward(self, tangents: Sequence[Array]) -> Array:
-        """The tangent of the first output. An input without one has None."""
-        raise NotImplementedError
+from ..._kernels.formats import result_format
+from ..backend import Array, Grouping
+from ..grouped import SOFTMAX_GRADIENT
+from .rule import Rule, add_present, work_format
 
 
 class _GroupedRule(Rule):
@@ -68,7 +16,7 @@ class _GroupedRule(Rule):
         super().__init__(*call)
         self.grouping = Grouping(*self.arrays[-3:], *self.options[:3])
         self.length = self.input.shape[self.grouping.dim]
-        self.format, self.work = result_format(self.input.format), _work(self.input.format)
+        self.format, self.work = result_format(self.input.format), work_format(self.input.format)
 
     def per_group(self, values: Array, reduce: str = "sum") -> Array:
         return self.ops.reduce(values, self.grouping.stable(), reduce, self.work)[0]
@@ -83,13 +31,13 @@ class _GroupedRule(Rule):
         return self.ops.xp.where(self.per_edge(self.ops.xp.ones_like(like_output)) > 0, values, 0)
 
 
-class _Reduce(_GroupedRule):
+class ReduceRule(_GroupedRule):
     LINEAR = ("sum", "mean", "min", "max")
 
     @staticmethod
     def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
         outputs[0] = None
-        if options[3] in _Reduce.LINEAR:
+        if options[3] in ReduceRule.LINEAR:
             counts_edges = options[3] == "mean" and arrays[1] is not None
             arrays[:2] = arrays[0] if counts_edges else None, None
 
@@ -124,9 +72,9 @@ class _Reduce(_GroupedRule):
             reduce = "mean" if self.reduce == "mean" else "sum"
             if edges is not None:
                 edges = self.ops.reduce(edges, self.grouping, reduce, self.out_format, winners=self.winners)[0]
-            return _total(edges, None if start is None else self._through_start(start))
+            return add_present(edges, None if start is None else self._through_start(start))
         by_edge, by_start = self._slopes()
-        total = _total(
+        total = add_present(
             None if edges is None else self.per_group(edges * by_edge), None if start is None else start * by_start
         )
         return self.ops.cast(total, self.out_format)
@@ -176,7 +124,7 @@ class _Reduce(_GroupedRule):
         return 2 * deviations * self.per_edge(by_squares), by_squares
 
 
-class _Gather(_GroupedRule):
+class GatherRule(_GroupedRule):
     def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
         reduce = "mean" if self.options[4] else "sum"
         return self.ops.reduce(gradient, self.grouping, reduce, self.format, winners=self.arrays[1])[:1]
@@ -186,7 +134,7 @@ class _Gather(_GroupedRule):
         return self.ops.gather(tangents[0], self.grouping, length, format, winners=self.arrays[1], averaged=averaged)
 
 
-class _Softmax(_GroupedRule):
+class SoftmaxRule(_GroupedRule):
     @staticmethod
     def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
         arrays[0] = None
@@ -209,7 +157,7 @@ class _Softmax(_GroupedRule):
         return self.ops.cast(centred if is_log else shares * centred, self.format)
 
 
-class _Quantile(_GroupedRule):
+class QuantileRule(_GroupedRule):
     def _neighbours(self) -> list[tuple[Array, Array]]:
         _, lower, upper, weight = self.outputs
         return [(lower, 1 - weight), (upper, weight)]
@@ -219,132 +167,11 @@ class _Quantile(_GroupedRule):
             self.ops.gather(gradient * weight, self.grouping, self.length, self.format, winners=edge)
             for edge, weight in self._neighbours()
         )
-        return [_total(*shares)]
+        return [add_present(*shares)]
 
     def forward(self, tangents: Sequence[Array]) -> Array:
         shares = (
             self.ops.reduce(tangents[0], self.grouping, "sum", self.work, winners=edge)[0] * weight
             for edge, weight in self._neighbours()
         )
-        return self.ops.cast(_total(*shares), self.format)
-
-
-class _GraphRule(Rule):
-    """Both primitives are partial derivatives of one sum over the edges: source row x weight x target row."""
-
-    def __init__(self, *call: Any) -> None:
-        super().__init__(*call)
-        *_, winners, sources, targets = self.arrays[:-6]
-        self.edges = Edges(sources, targets, Sort(*self.arrays[-6:-3]), Sort(*self.arrays[-3:]))
-        winners = self.outputs[1] if len(self.outputs) > 1 else winners
-        self.along = {"winners": winners, "winners_at_source": self.options[-1]}
-        self.against = {"winners": winners, "winners_at_source": not self.options[-1]}
-
-    @staticmethod
-    def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
-        outputs[0] = None
-
-    def format_of(self, number: int) -> str:
-        return result_format(self.specs[number].format)
-
-
-class _Propagate(_GraphRule):
-    @staticmethod
-    def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
-        outputs[0] = None
-        if arrays[1] is None and arrays[2] is None:
-            arrays[0] = None
-
-    def _reciprocal_degrees(self, work: str) -> Array:
-        targets, (indptr, order, _) = self.edges.targets, self.edges.by_target
-        grouping = Grouping(targets, indptr, order, CHECKED, 0, self.options[0])
-        counts = self.ops.reduce(targets, grouping, "count", work)[0]
-        return 1 / self.ops.xp.where(counts > 0, counts, 1)
-
-    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
-        ops, (x, weight, scale), work = self.ops, self.arrays[:3], work_kind(self.options[2])
-        shares = self._reciprocal_degrees(work) if self.options[1] == "mean" else None
-        to_x = to_weight = to_scale = None
-        if needs[0] or needs[2]:
-            format = self.format_of(0) if scale is None else work
-            back, rows = self.edges.reversed(), self.input.shape[0]
-            to_x = ops.propagate(gradient, back, rows, "sum", format, weight=weight, scale=shares, **self.against)
-        if needs[2]:
-            to_scale = self._sum_to(to_x * ops.cast(x, work), scale)
-        if to_x is not None and scale is not None:
-            to_x = ops.cast(to_x * self._along_rows(scale), self.format_of(0))
-        if needs[1]:
-            if shares is not None:
-                gradient = gradient * self._along_rows(shares)
-            format = self.format_of(1) if scale is None else work
-            to_weight = ops.edge_dot(x, gradient, self.edges, axes_of_weight(weight.shape), format, **self.along)
-            to_weight = to_weight.reshape(weight.shape)
-            if scale is not None:
-                to_weight = ops.cast(to_weight * self._per_source(scale, weight), self.format_of(1))
-        return [to_x if needs[0] else None, to_weight, to_scale]
-
-    def _along_rows(self, factors: Array, axes: int | None = None) -> Array:
-        return (
-            factors.reshape((*factors.shape, *[1] * ((axes or len(self.input.shape)) - 1))) if factors.ndim else factors
-        )
-
-    def _per_source(self, scale: Array, weight: Array) -> Array:
-        if scale.ndim:
-            grouping = Grouping(self.edges.sources, None, None, CHECKED, 0, scale.shape[0])
-            scale = self.ops.gather(scale, grouping, weight.shape[0], self.format_of(2))
-        return self._along_rows(scale, weight.ndim)
-
-    def _sum_to(self, values: Array, scale: Array) -> Array:
-        axes = tuple(range(scale.ndim, values.ndim))
-        return self.ops.cast(values.sum(axes) if axes else values, self.format_of(2))
-
-    def forward(self, tangents: Sequence[Array]) -> Array:
-        size, reduce, format = self.options[:3]
-        terms = []
-        for number, tangent in enumerate(tangents[:3]):
-            if tangent is not None:
-                x, weight, scale = (tangent if place == number else self.arrays[place] for place in range(3))
-                linear = "mean" if reduce == "mean" else "sum"
-                terms.append(
-                    self.ops.propagate(x, self.edges, size, linear, format, weight=weight, scale=scale, **self.along)
-                )
-        return _total(*terms)
-
-
-class _EdgeDot(_GraphRule):
-    def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
-        routes = (self.edges.reversed(), self.against), (self.edges, self.along)
-        return [
-            self.ops.propagate(
-                self.arrays[1 - end],
-                edges,
-                self.specs[end].shape[0],
-                "sum",
-                self.format_of(end),
-                weight=gradient,
-                **winners,
-            )
-            if needs[end]
-            else None
-            for end, (edges, winners) in enumerate(routes)
-        ]
-
-    def forward(self, tangents: Sequence[Array]) -> Array:
-        pairs = (tangents[0], self.arrays[1]), (self.arrays[0], tangents[1])
-        present = [(a, b) for a, b in pairs if a is not None and b is not None]
-        return _total(*(self.ops.edge_dot(a, b, self.edges, *self.options[:2], **self.along) for a, b in present))
-
-
-_RULES: dict[str, type[Rule]] = {
-    REDUCE.name: _Reduce,
-    GATHER.name: _Gather,
-    SOFTMAX.name: _Softmax,
-    QUANTILE.name: _Quantile,
-    PROPAGATE.name: _Propagate,
-    EDGE_DOT.name: _EdgeDot,
-}
-
-
-def rule_for(name: str, options: Sequence[Any]) -> type[Rule] | None:
-    """None for a primitive whose outputs are constants."""
-    return None if name == REDUCE.name and options[3] == "count" else _RULES.get(name)
+        return self.ops.cast(add_present(*shares), self.format)

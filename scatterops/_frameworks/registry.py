@@ -1,0 +1,37 @@
+"""Finds an array's framework by its type, and imports it then."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from .._primitives.backend import Array
+
+if TYPE_CHECKING:
+    from .base import Framework
+
+# Each library's module adds its framework when it is imported.
+FRAMEWORKS: list[Framework] = []
+_MODULES = {"torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax", "numba": "numba"}
+
+
+def framework_named(name: str) -> Framework:
+    importlib.import_module(f"{__package__}.{name}")
+    return next(framework for framework in FRAMEWORKS if framework.name == name)
+
+
+def find_framework(array: Array) -> Framework | None:
+    for framework in FRAMEWORKS:
+        if isinstance(array, framework.array_type):
+            return framework
+    for ancestor in type(array).__mro__:
+        name = _MODULES.get(ancestor.__module__.partition(".")[0])
+        if name and isinstance(array, framework_named(name).array_type):
+            return framework_named(name)
+    return None
+
+
+def framework_of(array: Array) -> Framework:
+    framework = find_framework(array)
+    assert framework is not None, "arrays go through `accept` first"
+    return framework
