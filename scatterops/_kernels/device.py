@@ -116,7 +116,7 @@ class Device(abc.ABC):
         strides = math.gcd(*(stride for axis in outer for stride in axis[1:]))
         tables = [Table(buffer.address, 0, strides, kind) for buffer in (source, out)]
         is_dense = inner.out_stride == item and inner.source_stride in (0, item)
-        tile = self.tile(extent, tables, kind, cost=16, most_lanes=16 if is_dense else 1)
+        tile = self.tile(extent, tables, kind, cost=32, most_lanes=16 if is_dense else 1)
         arguments = *tables, outer, inner, extent, tile, inner.source_stride == 0
         self.launch_rows(copy_strided, extent.edges, extent, tile, *arguments)
 
@@ -139,7 +139,7 @@ class Device(abc.ABC):
     ) -> None:
         # A dot product's order of sums follows the lanes, so every CPU uses the same ones.
         most_lanes = 16 if out.per != HEAD or self.ordinal >= 0 else 4 if ITEM_SIZE[message.work] == 8 else 8
-        tile = self.tile(extent, [*message.tables, out], message.work, 2, most_lanes)
+        tile = self.tile(extent, [*message.tables, out], message.work, 4, most_lanes)
         self.launch_rows(
             map_edges, extent.edges, extent, tile, message, out, keys, sources, extent, tile, check, absent
         )

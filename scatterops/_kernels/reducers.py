@@ -63,7 +63,7 @@ class Mean(Reducer):
 class IntegerMean(Reducer):
     """Sums in 128 bits, as (low, high), so that nothing wraps before the division."""
 
-    cost = 16
+    cost = 32
     needs_count = True
 
     def identity(self, work: str, position: str) -> list[tuple[float, str]]:
@@ -140,7 +140,7 @@ class ExtremeWithArg(Extreme):
 class LogSumExp(Reducer):
     """Keeps the peak so far, and the sum of exp(value - peak)."""
 
-    cost = 8
+    cost = 16
     needs_count = True
 
     def identity(self, work: str, position: str) -> list[tuple[float, str]]:
@@ -177,7 +177,7 @@ class Normaliser(LogSumExp):
 class Spread(Reducer):
     """Welford's (count, mean, squared deviations), with the mean kept relative to the first value."""
 
-    cost = 8
+    cost = 16
     needs_count = True
 
     def __init__(self, root: bool, unbiased: bool) -> None:

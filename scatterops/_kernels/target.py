@@ -60,7 +60,8 @@ class Row(abc.ABC):
     def heads(self) -> Iterable[Any]: ...
 
     @abc.abstractmethod
-    def places_in(self, head: Any) -> Iterator[Place]: ...
+    def places_in(self, head: Any, is_hot: bool = False) -> Iterator[Place]:
+        """`is_hot` marks a short body that runs for every edge, and is worth unrolling."""
 
     @abc.abstractmethod
     def total(self, value: Value) -> Value:
@@ -70,9 +71,9 @@ class Row(abc.ABC):
     def is_leader(self) -> Value:
         """True in one of the threads that share the row."""
 
-    def places(self) -> Iterator[Place]:
+    def places(self, is_hot: bool = False) -> Iterator[Place]:
         for head in self.heads():
-            yield from self.places_in(head)
+            yield from self.places_in(head, is_hot)
 
 
 class Team:
@@ -87,6 +88,7 @@ class Team:
 
 
 class Target(abc.ABC):
+    prefetches: bool  # A GPU hides latency behind other warps instead.
     run_length: int  # consecutive elements worth giving to one thread
 
     @abc.abstractmethod
@@ -95,8 +97,8 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def store(self, address: Value, value: Value) -> None: ...
 
-    @abc.abstractmethod
-    def prefetch(self, address: Value) -> None: ...
+    def prefetch(self, address: Value) -> None:
+        raise NotImplementedError
 
     @abc.abstractmethod
     def each(self, count: Any) -> Iterator[Value]:

@@ -122,7 +122,7 @@ def _quantile(device: Device, outs: list[Buffer], src: Buffer, *rest: Any) -> No
     job = selection.Quantile(
         folding.table(src), folding.checked_segments(), tables, q_bits, position_format(extent.edges)
     )
-    tile = device.tile(extent, [job.source, *tables], work_kind(src.format), cost=16, most_lanes=8)._replace(vectors=0)
+    tile = device.tile(extent, [job.source, *tables], work_kind(src.format), cost=32, most_lanes=8)._replace(vectors=0)
     device.launch_rows(selection.select_in_short_groups, extent.groups, extent, tile, job, extent, tile)
     if extent.edges > selection.LONG_GROUP:
         samples = -(-extent.edges // selection.LONG_GROUP)

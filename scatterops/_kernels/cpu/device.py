@@ -30,7 +30,7 @@ from .target import ZEROED_WORDS
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
 CLAIMS_FOR_A_THREAD = 32
-UNROLLED_VECTORS = 16
+UNROLLED_VECTORS = 32
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK, MOST_CHUNKS = 64, 4096, 4096
 HUGE_PAGE = 2 << 20
@@ -130,7 +130,7 @@ class HostDevice(Device):
             message = message._replace(work=F64)
             reduction = Reduction(message, *reduction[1:])
         reducer = REDUCERS[reduction.reducer]
-        tile = _tile(extent.heads, extent.width, message.work, 2 * reducer.cost, 16)
+        tile = _tile(extent.heads, extent.width, message.work, 4 * reducer.cost, 16)
         slices = min(extent.edges // max(4 * extent.groups, 2 * ITEMS_FOR_A_THREAD) // extent.batches, 16) or 1
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         states = States.at(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)

@@ -9,9 +9,9 @@ from ..edgewise import prefetch
 from ..formats import ITEM_SIZE
 from ..merge_path import Chunks, find_cuts, finish_split_groups
 from ..messages import Edge
-from ..reducers import State
+from ..reducers import REDUCERS, State
 from ..reductions import Reduction, Segments, States
-from ..tables import EDGE, FEATURE, SOURCE
+from ..tables import EDGE, SOURCE
 from ..target import Extent, Place, Tile
 from ..values import I32, U32, Value, clamp, lane_numbers, maximum, minimum, select
 from .target import HostRow, host
@@ -87,17 +87,14 @@ def _accumulate(
 ) -> None:
     extent, tile, tables = row.extent, row.tile, reduction.message.tables
     row_bytes = extent.heads * extent.width * ITEM_SIZE[tables[0].format]
-    distance = clamp(BYTES_AHEAD // row_bytes, 2, 32)
+    distance = clamp(BYTES_AHEAD // row_bytes, 8, 32)
     scattered = [t for t in tables if t.role == SOURCE or (t.role == EDGE and segments.order is not None)]
-    streamed = [t for t in tables if t.role == EDGE and t not in scattered and t.per == FEATURE and tile.lanes >= 8]
     for place in row.places():
         state[place] = reduction.identity(tile.lanes)
     for position in loop(begin, end):
         edge = segments.edge_at(position, group)
-        ahead = position + distance
-        later = segments.edge_at(minimum(ahead, extent.edges - 1) if scattered else ahead)
-        for place in row.places():
-            prefetch(scattered + streamed, place, later, tile)
+        prefetch(scattered, row.batch, segments.edge_at(minimum(position + distance, extent.edges - 1)), extent, tile)
+        for place in row.places(is_hot=REDUCERS[reduction.reducer].cost <= 2):
             state[place] = reduction.step(state[place], place, edge)
 
 

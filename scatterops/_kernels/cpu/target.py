@@ -14,7 +14,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..control import Variable, loop, repeat, when
+from ..control import Variable, loop, repeat, unrolled, when
 from ..faults import RECORD_WORDS
 from ..formats import round_to_small_float
 from ..tables import Table
@@ -40,6 +40,7 @@ from ..values import (
 
 MOST_PHASES = 6
 SCREENED = 8
+HOT_UNROLL = 4
 # The job starts with the fault record and two counters for each phase. Then come the address of the
 # system's yield function, how many claims to cut a phase into, and the kernel's arguments.
 ZEROED_WORDS = RECORD_WORDS + 2 * MOST_PHASES
@@ -53,16 +54,24 @@ class HostRow(Row):
     def heads(self) -> Iterable[Any]:
         return range(self.tile.heads) if self.tile.heads else loop(0, self.extent.heads)
 
-    def places_in(self, head: Any) -> Iterator[Place]:
+    def places_in(self, head: Any, is_hot: bool = False) -> Iterator[Place]:
         lanes, width = self.tile.lanes, self.extent.width
         vectors = self.tile.vectors_in(width)
-        numbers: Iterable[Any] = range(vectors) if self.tile.vectors else loop(0, vectors)
-        for number in numbers:
-            column = number * lanes
-            if lanes > 1 and not (self.tile.vectors and (number + 1 < vectors or vectors == 1)):
-                column = width - lanes if self.tile.vectors else minimum(column, width - lanes)
-            repeated = number * lanes - column
-            yield Place(self.batch, head, head * width + column, lanes, head * vectors + number, repeated)
+
+        def place(number: Any, column: Any = None) -> Place:
+            repeated = 0 if column is None or lanes == 1 else number * lanes - column
+            return Place(
+                self.batch, head, head * width + (number * lanes - repeated), lanes, head * vectors + number, repeated
+            )
+
+        if self.tile.vectors == 1:
+            yield place(0)
+        elif self.tile.vectors or (is_hot and lanes > 1):
+            yield from map(place, range(vectors - 1) if self.tile.vectors else unrolled(0, vectors - 1, HOT_UNROLL))
+            yield place(vectors - 1, width - lanes)
+        else:
+            for number in loop(0, vectors):
+                yield place(number, minimum(number * lanes, width - lanes))
 
     def total(self, value: Value) -> Value:
         return value
@@ -76,6 +85,7 @@ def _pointer(address: Value, kind: ir.Type) -> ir.Value:
 
 
 class HostTarget(Target):
+    prefetches = True
     run_length = 4096
 
     def __init__(self, job: Value, converts_half: bool) -> None:

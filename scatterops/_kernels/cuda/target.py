@@ -44,7 +44,7 @@ class TeamRow(Row):
     def heads(self) -> Iterable[Any]:
         return [self.head]
 
-    def places_in(self, head: Any) -> Iterator[Place]:
+    def places_in(self, head: Any, is_hot: bool = False) -> Iterator[Place]:
         for number in loop(self.rank, self.tile.vectors_in(self.extent.width), self.tile.team):
             yield place_of(self.batch, head, number, self.extent, self.tile)
 
@@ -75,6 +75,7 @@ class BlockTeam(Team):
 
 
 class CudaTarget(Target):
+    prefetches = False
     run_length = 1
 
     def __init__(self, fault_record: Value, capability: tuple[int, int]) -> None:
@@ -99,9 +100,6 @@ class CudaTarget(Target):
         words = value.view(U32).scalars()
         for first in range(0, len(words), 4):
             ptx.store_words(address + 4 * first, words[first : first + 4])
-
-    def prefetch(self, address: Value) -> None:
-        """Other warps hide the latency."""
 
     def _strided(self, count: Any, sharers: int) -> Iterator[Value]:
         """Each item goes to `sharers` adjacent threads."""
