@@ -37,7 +37,7 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
         yield fused.fp8, edges, width, dtype, device
     for layer in training.LAYERS:
         yield training.full_batch, layer, edges, device
-        for molecules in (32,) if quick else (4, 32):
+        for molecules in (32,) if quick else (4, 32, 128):
             yield training.mini_batches, layer, molecules, device
     yield from ((costs.small_calls, device), (costs.start_up, device), (costs.memory, edges, device))
     if not quick:
@@ -82,7 +82,7 @@ def main() -> None:
         machine + "\n",
         report.summary_table(rows),
         report.costs_table(fixed),
-        report.rows_table(rows, bandwidth(device)),
+        report.rows_table(rows),
     )
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "results.md").write_text("\n".join(tables))

@@ -11,8 +11,9 @@ import scatterops as so
 
 from . import graphs, peers
 from .peers import TORCH_SCATTERS
-from .timing import Row, agrees, race, sample
+from .timing import Row, all_agree, bandwidth, race, sample
 
+READ, BEYOND_CACHE = "a plain read", 90_000_000
 # Peers that were four times slower than the fastest of their kind on the power-law graph skip the other graphs.
 _outrun: set[tuple[Any, ...]] = set()
 
@@ -73,7 +74,9 @@ def run(
         entered = {peer: whole(call) for peer, call in (others | by_offsets).items() if (peer, *cell) not in _outrun}
         expected = _float64(src, index, graph.nodes, reduce, upstream)
         contestants = {call: whole(function) for call, function in ours.items()}
-        times, wrong = race(contestants, entered, device, lambda got: all(map(agrees, got, expected)), TORCH_SCATTERS)  # noqa: B023
+        # A shared machine's bandwidth drifts, so a plain read of the same array runs in the same race.
+        reader = {READ: src.view(-1).view(torch.float32).sum} if device == "cpu" and src.nbytes >= BEYOND_CACHE else {}
+        times, wrong = race(contestants, entered, device, all_agree(expected), TORCH_SCATTERS, reader)
         if name == graphs.NAMES[0]:
             best = min(times[peer] for peer in TORCH_SCATTERS if peer in times)
             _outrun.update((peer, *cell) for peer in entered if times[peer] > 4 * best)
@@ -83,10 +86,12 @@ def run(
             met = {peer: times[peer] for peer in entered if call == "segment_csr" or peer in others}
             keys = graph.indptr if call == "segment_csr" else index
             moved = (src.nbytes + upstream.nbytes + keys.nbytes) * (1 + backward)
+            limit = src.nbytes / times[READ] if reader else bandwidth(device) if device == "cuda" else None
+            fraction = limit and moved / times[call] / limit
             facts = call, name, width, str(dtype).removeprefix("torch."), reduce, backward, times[call]
             rivals = (*TORCH_SCATTERS, "segment_reduce")
-            yield Row(*facts, met, wrong, rivals, _target(call, width, device), moved)
+            yield Row(*facts, met, wrong, rivals, _target(call, width, device), fraction)
             if "embedding_bag" in met and reduce == "sum" and width >= 24 and device == "cpu":
                 yield Row(
-                    "segment_csr vs bag", *facts[1:], {"embedding_bag": met["embedding_bag"]}, wrong, (), 0.9, moved
+                    "segment_csr vs bag", *facts[1:], {"embedding_bag": met["embedding_bag"]}, wrong, (), 0.9, fraction
                 )

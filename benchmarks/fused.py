@@ -12,7 +12,7 @@ from torch_geometric.utils import softmax
 import scatterops as so
 
 from . import graphs
-from .timing import Row, agrees, race, sample
+from .timing import Row, all_agree, race, sample
 
 
 def _with_gradients(function: Any, inputs: list[torch.Tensor], upstream: torch.Tensor | None) -> Any:
@@ -22,13 +22,11 @@ def _with_gradients(function: Any, inputs: list[torch.Tensor], upstream: torch.T
     return lambda: [result := function(*leaves), *torch.autograd.grad(result, leaves, upstream)]
 
 
-def _row(
-    facts: tuple[Any, ...], ours: Any, peers: Any, expected: Any, device: str, target: float, moved: int = 0
-) -> Row:
-    times, wrong = race({"ours": ours}, peers, device, lambda got: all(map(agrees, got, expected)))
+def _row(facts: tuple[Any, ...], ours: Any, peers: Any, expected: Any, device: str, target: float) -> Row:
+    times, wrong = race({"ours": ours}, peers, device, all_agree(expected))
     call, graph, width, dtype, *rest = facts
     return Row(
-        call, graph, width, str(dtype).removeprefix("torch."), *rest, times.pop("ours"), times, wrong, (), target, moved
+        call, graph, width, str(dtype).removeprefix("torch."), *rest, times.pop("ours"), times, wrong, (), target
     )
 
 

@@ -33,7 +33,7 @@ def describe(row: Row) -> str:
     )
 
 
-def rows_table(rows: Sequence[Row], bandwidth: float) -> str:
+def rows_table(rows: Sequence[Row]) -> str:
     header = (
         "Call",
         "Workload",
@@ -52,7 +52,7 @@ def rows_table(rows: Sequence[Row], bandwidth: float) -> str:
             _peer(row, row.rivals),
             f"{row.target}x{' MISSED' * row.misses}",
             _peer(row),
-            f"{row.bytes_moved / row.ours / bandwidth:.0%}" if row.bytes_moved else "",
+            f"{row.of_bandwidth:.0%}" if row.of_bandwidth else "",
             row.note,
         )
         for row in rows

@@ -31,7 +31,7 @@ class Row:
     wrong: list[str] = field(default_factory=list)
     rivals: tuple[str, ...] = ()  # the peers that the target names; all, if empty
     target: float | None = None
-    bytes_moved: int = 0
+    of_bandwidth: float | None = None
     note: str = ""
 
     def fastest(self, among: tuple[str, ...] = ()) -> str:
@@ -56,7 +56,12 @@ def timed(function: Callable[[], Any], device: str) -> tuple[float, Any]:
 
 
 def race(
-    ours: Contestants, peers: Contestants, device: str, is_right: Callable[[Any], bool], rivals: tuple[str, ...] = ()
+    ours: Contestants,
+    peers: Contestants,
+    device: str,
+    is_right: Callable[[Any], bool],
+    rivals: tuple[str, ...] = (),
+    pacers: Contestants | None = None,
 ) -> tuple[dict[str, float], list[str]]:
     """The median time of each, interleaved, and the peers whose result is wrong. A wrong result of ours is an error."""
     for name, function in ours.items():
@@ -72,7 +77,11 @@ def race(
         return min(seconds for other, seconds in first.items() if name not in rivals or other in rivals)
 
     # A first call may compile or load, which a short time cannot absorb.
-    running = ours | {name: peers[name] for name in peers if first[name] < HOPELESS * best_of_kind(name) + 0.02}
+    running = (
+        ours
+        | (pacers or {})
+        | {name: peers[name] for name in peers if first[name] < HOPELESS * best_of_kind(name) + 0.02}
+    )
     samples: dict[str, list[float]] = {name: [] for name in running}
     deadline = time.perf_counter() + SECONDS_FOR_ROUNDS
     for turn in range(MOST_ROUNDS):
@@ -90,6 +99,11 @@ def agrees(actual: Any, expected: torch.Tensor) -> bool:
     rounding = 2.0**-6 if actual.dtype == torch.bfloat16 else 1e-4
     slack = rounding * (expected.abs() + 1) + 1e-4 * expected.abs().max()
     return bool(((actual.double() - expected).abs() <= slack).all())
+
+
+def all_agree(expected: list[torch.Tensor]) -> Callable[[Any], bool]:
+    """For a result and, if they were computed, its gradients."""
+    return lambda results: all(map(agrees, results, expected))
 
 
 def sample(rows: torch.Tensor) -> torch.Tensor:

@@ -67,14 +67,11 @@ def full_batch(layer: str, edges: int, device: str) -> Iterator[Row]:
 
 
 def mini_batches(layer: str, molecules: int, device: str) -> Iterator[Row]:
-    """Twenty batches of graphs with 20 nodes and 44 edges, each with an `edge_index` of its own."""
+    """Twenty batches of graphs with about 20 nodes and 44 edges. No two batches have the same shapes."""
     torch.manual_seed(0)
-    first_nodes = torch.arange(molecules).repeat_interleave(44) * 20
-    batches = [
-        (
-            torch.randn(20 * molecules, WIDTH).to(device),
-            (torch.randint(20, (2, 44 * molecules)) + first_nodes).to(device),
-        )
-        for _ in range(20)
-    ]
+    batches = []
+    for extra in range(20):
+        first_nodes = torch.randint(molecules, (44 * molecules + extra,)).sort().values * 20
+        edge_index = torch.randint(20, (2, len(first_nodes))) + first_nodes
+        batches.append((torch.randn(20 * molecules + extra, WIDTH).to(device), edge_index.to(device)))
     return _compare(layer, batches, device, f"batches of {molecules}", 1)

@@ -8,9 +8,10 @@ from .control import Variable, loop, repeat, search, when
 from .faults import Fault, check_ascent, check_entry, check_key, check_offset
 from .tables import Table
 from .target import Extent, Tile, target
-from .values import I64, Value, minimum, select
+from .values import I64, Value, clamp, minimum, select
 
 NO_GROUP = -1
+FILL_LANES = 16
 
 
 class Span(NamedTuple):
@@ -29,7 +30,10 @@ def check_index(keys: Table, edges: Value, groups: Value, ascending: bool) -> No
 
 def check_offsets(offsets: Table, span: Span) -> None:
     for position in target().each(span.outer * (span.groups + 1)):
-        check_offset(offsets, position, position % (span.groups + 1) == 0, span.edges)
+        is_first = Variable(position == 0)
+        with when(position > span.groups, likely=False):  # One row of offsets needs no division.
+            is_first.set(position % (span.groups + 1) == 0)
+        check_offset(offsets, position, is_first.get(), span.edges)
 
 
 def flatten_index(index: Table, keys: Table, span: Span, ascending: bool) -> None:
@@ -58,11 +62,25 @@ def _expand_run(offsets: Table, keys: Table, span: Span, outer: Value, begin: Va
     position = Variable(begin)
     for _ in repeat(lambda: position.get() < end):
         group = passed.get() - 1
-        stop = select(group < span.groups, minimum(offsets[first + minimum(group + 1, span.groups)], end), end)
-        for edge in loop(position.get(), stop):
-            keys[outer * span.edges + edge] = select(group.below(span.groups), outer * span.groups + group, NO_GROUP)
-        position.set(select(stop > position.get(), stop, position.get()))
+        following = select(group < span.groups, offsets[first + minimum(group + 1, span.groups)], end)
+        stop = clamp(following, position.get(), end)
+        key = select(group.below(span.groups), outer * span.groups + group, NO_GROUP)
+        _fill(keys, key, *(outer * span.edges + edge for edge in (position.get(), stop, end)))
+        position.set(stop)
         passed.add(1)
+
+
+def _fill(keys: Table, key: Value, begin: Value, stop: Value, end: Value) -> None:
+    """Fills `begin:stop`. Writing on towards `end`, which later groups overwrite, saves a short group its loop."""
+    lanes, position = min(target().run_length, FILL_LANES), Variable(begin)
+    if lanes > 1:
+        with when(stop + lanes <= end, likely=True):
+            keys[begin] = key.spread(lanes)
+            for edge in loop(begin + lanes, stop, lanes):
+                keys[edge] = key.spread(lanes)
+            position.set(stop)
+    for edge in loop(position.get(), stop):
+        keys[edge] = key
 
 
 def convert_positions(old: Table, new: Table, span: Span, extent: Extent, tile: Tile, flatten: bool) -> None:

@@ -32,6 +32,11 @@ class Table:
         self.role = role
         self.per = per
 
+    @property
+    def is_dense(self) -> bool:
+        """Inside a kernel: whether rows are one item apart."""
+        return isinstance(self.row_stride, int)
+
     def as_operand(self, role: str, per: str = FEATURE) -> Table:
         return Table(self.address, self.batch_stride, self.row_stride, self.format, role, per)
 
@@ -50,7 +55,7 @@ class Table:
 
     def fetch_rows(self, place: Place, first: Value, count: int) -> Value:
         """The stored bits of one column of consecutive rows, as lanes."""
-        if isinstance(self.row_stride, int):
+        if self.is_dense:
             return target().load(self.address_of(place, first), FORMATS[self.format].stored, count)
         return vector([self.fetch(place, first + row) for row in range(count)])
 

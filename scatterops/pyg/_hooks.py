@@ -68,7 +68,8 @@ class Hook:
         """It comes first, since it is all that a small batch pays for."""
         if self.name == "forward":
             edge_index = args[1] if len(args) > 1 else kwargs.get("edge_index")
-            width = _width(self.layer, args[0] if args else kwargs.get("x"))
+            # Fusing `forward` also saves the self-loops, the normalisation or the softmax, so it pays sooner.
+            width = 4 * _width(self.layer, args[0] if args else kwargs.get("x"))
         else:
             edge_index = args[0] if len(args) == 1 else None
             width = _row_size(kwargs.get("x")) if self.name == "propagate" else _width(self.layer, None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # The least edges x features that pays for a sort and a launch.
-SMALLEST_ON_CPU = 2**20
+SMALLEST_ON_CPU = 2**19
 SMALLEST_ON_CUDA = 2**24
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -25,7 +25,7 @@ from ..target import Extent, Tile
 from ..values import F32, F64, I64
 from . import sorting, threads, unsorted
 from .compiler import compiled, vector_bytes
-from .segments import COLUMN_LANES, reduce_segments
+from .segments import reduce_segments
 from .target import ZEROED_WORDS
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
@@ -34,6 +34,7 @@ UNROLLED_VECTORS = 32
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK, MOST_CHUNKS = 64, 4096, 4096
 HUGE_PAGE = 2 << 20
+MOST_SLICES = 16
 NARROW = 8  # Wider rows are worth sorting.
 SMALL_SCRATCH = ctypes.c_char * 8192
 NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul"})
@@ -68,6 +69,15 @@ def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int) -> Tile
     if heads * vectors <= budget:
         return Tile(lanes, heads, vectors)
     return Tile(lanes, int(heads == 1), vectors if vectors <= budget else 0)
+
+
+def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Tile | None:
+    """Lanes that most groups fit, for one column read in order. They set the order of a sum, so all CPUs agree."""
+    if extent.heads * extent.width > 1 or segments.order is not None or reduction.message.work not in (F32, F64):
+        return None
+    lanes = 4 if extent.edges <= 4 * extent.groups else 16
+    is_in_order = all(table.role == EDGE for table in reduction.message.tables)
+    return Tile(lanes) if is_in_order and extent.edges >= lanes else None
 
 
 class HostDevice(Device):
@@ -112,13 +122,7 @@ class HostDevice(Device):
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        across = (
-            extent.heads * extent.width == 1
-            and extent.edges >= COLUMN_LANES
-            and segments.order is None
-            and reduction.message.work in (F32, F64)
-            and all(table.role == EDGE for table in reduction.message.tables)
-        )
+        across = _column_tile(reduction, segments, extent)
         self.launch_rows(reduce_segments, items, extent, tile, reduction, segments, chunks, extent, tile, check, across)
 
     def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
@@ -131,7 +135,9 @@ class HostDevice(Device):
             reduction = Reduction(message, *reduction[1:])
         reducer = REDUCERS[reduction.reducer]
         tile = _tile(extent.heads, extent.width, message.work, 4 * reducer.cost, 16)
-        slices = min(extent.edges // max(4 * extent.groups, 2 * ITEMS_FOR_A_THREAD) // extent.batches, 16) or 1
+        # Each slice costs a pass over the groups, so it must have several edges for each.
+        shares = extent.edges // max(extent.groups, 2 * ITEMS_FOR_A_THREAD) // extent.batches
+        slices = min(max(shares // 4, min(shares, 2), 1), MOST_SLICES)
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         states = States.at(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)
         arguments = reduction, keys, states, slices, extent, tile, check

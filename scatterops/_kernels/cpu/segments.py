@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from ..control import Variables, branch, loop
@@ -17,7 +18,6 @@ from ..values import I32, U32, Value, clamp, lane_numbers, maximum, minimum, sel
 from .target import HostRow, host
 
 BYTES_AHEAD = 4096
-COLUMN_LANES = 16  # on every CPU, since the order of the sum follows from it
 
 
 class _Accumulator:
@@ -40,7 +40,13 @@ class _Accumulator:
 
 
 def reduce_segments(
-    reduction: Reduction, segments: Segments, chunks: Chunks, extent: Extent, tile: Tile, check: bool, across: bool
+    reduction: Reduction,
+    segments: Segments,
+    chunks: Chunks,
+    extent: Extent,
+    tile: Tile,
+    check: bool,
+    across: Tile | None,
 ) -> None:
     """`across` lays the lanes across the edges, for a single column that is read in order."""
     find_cuts(segments.offsets, chunks, extent, check)
@@ -52,7 +58,7 @@ def reduce_segments(
             chunks,
             chunk,
             HostRow(batch, extent, tile),
-            _accumulate_column if across else _accumulate,
+            functools.partial(_accumulate_column, across.lanes) if across else _accumulate,
         )
     finish_split_groups(reduction, segments.offsets, chunks, extent, tile, 1)
 
@@ -99,23 +105,30 @@ def _accumulate(
 
 
 def _accumulate_column(
-    reduction: Reduction, segments: Segments, row: HostRow, state: _Accumulator, group: Value, begin: Value, end: Value
+    count: int,
+    reduction: Reduction,
+    segments: Segments,
+    row: HostRow,
+    state: _Accumulator,
+    group: Value,
+    begin: Value,
+    end: Value,
 ) -> None:
     """Most groups fit one masked step, so there is no loop whose length would be mispredicted."""
     (place,) = row.places()
 
     def step(before: State, first: Value) -> State:
-        bits = [table.fetch_rows(place, first, COLUMN_LANES) for table in reduction.message.tables]
-        edges = first.to(reduction.position) + lane_numbers(COLUMN_LANES)
-        return reduction.step(before, place._replace(lanes=COLUMN_LANES), Edge(edges), bits)
+        bits = [table.fetch_rows(place, first, count) for table in reduction.message.tables]
+        edges = first.to(reduction.position) + lane_numbers(count)
+        return reduction.step(before, place._replace(lanes=count), Edge(edges), bits)
 
     # The masked step takes what whole ones leave over, from a window that stays inside the array.
-    leftover = begin + ((end - begin - 1) & (COLUMN_LANES - 1)) + 1
-    window, nothing = minimum(begin, row.extent.edges - COLUMN_LANES), reduction.identity(COLUMN_LANES)
-    lane = lane_numbers(COLUMN_LANES) - (begin - window).to(I32)
+    leftover = begin + ((end - begin - 1) & (count - 1)) + 1
+    window, nothing = minimum(begin, row.extent.edges - count), reduction.identity(count)
+    lane = lane_numbers(count) - (begin - window).to(I32)
     is_member = lane.view(U32) < (minimum(leftover, end) - begin).to(U32)
     lanes = Variables([select(is_member, a, b) for a, b in zip(step(nothing, window), nothing, strict=True)])
-    for first in loop(leftover, end, COLUMN_LANES):
+    for first in loop(leftover, end, count):
         lanes.set(step(lanes.get(), first))
     total = lanes.get()
     while total[0].lanes > 1:

@@ -6,24 +6,23 @@ of slices depends on the input alone, and so do the bits.
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..control import Variable, Variables, loop, unrolled, when
 from ..faults import check_key
+from ..formats import ITEM_SIZE
 from ..messages import Edge
 from ..reducers import REDUCERS
 from ..reductions import Reduction, States
 from ..tables import Table
 from ..target import Extent, Tile
-from ..values import I64, Value, as_value, minimum
+from ..values import Value, minimum
 from .target import HostRow, host
 
 EDGES_AHEAD = 24
-COUNT_BYTES = 8  # at the end of each row of states, for the reducers that need it
 
 
 def row_bytes(reduction: Reduction, extent: Extent, tile: Tile) -> int:
-    return reduction.state_bytes(extent, tile) + COUNT_BYTES * REDUCERS[reduction.reducer].needs_count
+    """A row of states ends in its group's count, if the reducer needs that."""
+    return reduction.state_bytes(extent, tile) + ITEM_SIZE[reduction.position] * REDUCERS[reduction.reducer].needs_count
 
 
 def reduce_unsorted(
@@ -33,7 +32,7 @@ def reduce_unsorted(
     if tile.heads and tile.vectors:  # A stride that is compiled in saves a multiplication for each edge.
         states = States.at(states.rows.address, row_bytes(reduction, extent._replace(heads=tile.heads), tile))
     times = 4 if tile == Tile(1, 1, 1) else 1
-    counts = Table(states.address_of(1) - COUNT_BYTES, 0, states.rows.row_stride, I64)
+    counts = Table(states.address_of(1) - ITEM_SIZE[reduction.position], 0, states.rows.row_stride, reduction.position)
 
     for task in host().each(extent.batches * slices):
         batch, part = divmod(task, slices)
@@ -56,8 +55,7 @@ def reduce_unsorted(
                     counts[first + key] = counts[first + key] + 1
 
     for group, output in host().rows(extent.groups, extent, tile):
-        first = output.batch * slices * extent.groups + group
-        count: Any = Variable(as_value(0))
+        first, count = output.batch * slices * extent.groups + group, Variable(0)
         if counted:
             for part in loop(0, slices):
                 count.add(counts[first + part * extent.groups])
