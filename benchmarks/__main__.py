@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -24,15 +25,6 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
     """Each job is a function and its arguments. Jobs that share a graph and a width are adjacent."""
     names, widths = (graphs.NAMES[:1], (1, 24, 64)) if quick else (graphs.NAMES, (1, 3, 8, 24, 48, 64, 100, 256))
     dtypes, passes = (torch.float32, torch.bfloat16), (False,) if quick else (False, True)
-    for name in names:
-        for width, dtype, backward in itertools.product(widths, dtypes, passes):
-            for reduce in ("sum", "mean", "max"):
-                yield families.run, name, edges, width, dtype, reduce, backward, device
-            yield fused.propagate, name, edges, width, dtype, backward, device
-        for dtype, backward in itertools.product(dtypes, passes):
-            yield fused.attention, name, edges, dtype, backward, device
-        for width in (1,) if quick else (1, 8):
-            yield fused.median, name, edges, width, device
     for width, dtype in itertools.product((256,) if quick else (64, 256), (torch.float8_e4m3fn, torch.float8_e5m2)):
         yield fused.fp8, edges, width, dtype, device
     for layer in training.LAYERS:
@@ -42,6 +34,15 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
     yield from ((costs.small_calls, device), (costs.start_up, device), (costs.memory, edges, device))
     if not quick:
         yield costs.growth, edges, device
+    for name in names:
+        for width, dtype, backward in itertools.product(widths, dtypes, passes):
+            for reduce in ("sum", "mean", "max"):
+                yield families.run, name, edges, width, dtype, reduce, backward, device
+            yield fused.propagate, name, edges, width, dtype, backward, device
+        for dtype, backward in itertools.product(dtypes, passes):
+            yield fused.attention, name, edges, dtype, backward, device
+        for width in (1,) if quick else (1, 8):
+            yield fused.median, name, edges, width, device
 
 
 def label(job: tuple[Any, ...]) -> str:
@@ -72,7 +73,7 @@ def main() -> None:
     )
     machine = f"{processor}, torch {torch.__version__}, {edges:,} edges, {bandwidth(device) / 1e9:.0f} GB/s measured"
     results = []
-    with tqdm(jobs, mininterval=1) as progress:
+    with contextlib.suppress(KeyboardInterrupt), tqdm(jobs, mininterval=1) as progress:  # Ctrl-C reports what is done.
         for job in progress:
             progress.set_postfix_str(label(job), refresh=False)
             results += job[0](*job[1:])

@@ -102,7 +102,7 @@ def growth(edges: int, device: str) -> Iterator[Cost]:
     def measure(edges: int) -> dict[str, tuple[float, int]]:
         calls = _calls(edges, 64, device)
         return {
-            name: (statistics.median(timed(call, device)[0] for _ in range(7)), peak_bytes(call, device))
+            name: (min(timed(call, device)[0] for _ in range(7)), peak_bytes(call, device))
             for name, call in calls.items()
         }
 

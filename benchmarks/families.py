@@ -14,7 +14,7 @@ from .peers import TORCH_SCATTERS
 from .timing import Row, all_agree, bandwidth, race, sample
 
 READ, BEYOND_CACHE = "a plain read", 90_000_000
-# Peers that were four times slower than the fastest of their kind on the power-law graph skip the other graphs.
+# Peers that were three times slower than the fastest of their kind on the power-law graph skip the other graphs.
 _outrun: set[tuple[Any, ...]] = set()
 
 
@@ -79,7 +79,7 @@ def run(
         times, wrong = race(contestants, entered, device, all_agree(expected), TORCH_SCATTERS, reader)
         if name == graphs.NAMES[0]:
             best = min(times[peer] for peer in TORCH_SCATTERS if peer in times)
-            _outrun.update((peer, *cell) for peer in entered if times[peer] > 4 * best)
+            _outrun.update((peer, *cell) for peer in entered if times[peer] > 3 * best)
 
         for call in ours:
             # Only `segment_csr` is given offsets, so only it meets the peers that need them.

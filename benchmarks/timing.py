@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ import torch
 
 Contestants = dict[str, Callable[[], Any]]
 FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_FOR_ROUNDS = 3, 25, 0.3
-HOPELESS = 3  # a peer this many times slower than one of its kind is timed once
+HOPELESS = 2  # a peer this many times slower than one of its kind is timed once
 
 
 @dataclass
@@ -63,7 +62,7 @@ def race(
     rivals: tuple[str, ...] = (),
     pacers: Contestants | None = None,
 ) -> tuple[dict[str, float], list[str]]:
-    """The median time of each, interleaved, and the peers whose result is wrong. A wrong result of ours is an error."""
+    """The best time of each, interleaved, and the peers whose result is wrong. A wrong result of ours is an error."""
     for name, function in ours.items():
         if not is_right(function()):
             raise AssertionError(f"{name} disagrees with float64")
@@ -82,7 +81,7 @@ def race(
         | (pacers or {})
         | {name: peers[name] for name in peers if first[name] < HOPELESS * best_of_kind(name) + 0.02}
     )
-    samples: dict[str, list[float]] = {name: [] for name in running}
+    samples: dict[str, list[float]] = {name: [first[name]] if name in first else [] for name in running}
     deadline = time.perf_counter() + SECONDS_FOR_ROUNDS
     for turn in range(MOST_ROUNDS):
         if turn >= FEWEST_ROUNDS and time.perf_counter() > deadline:
@@ -90,7 +89,7 @@ def race(
         names = list(running)
         for name in names[turn % len(names) :] + names[: turn % len(names)]:  # Nobody always follows the same one.
             samples[name].append(timed(running[name], device)[0])
-    return first | {name: statistics.median(times) for name, times in samples.items()}, wrong
+    return first | {name: min(times) for name, times in samples.items()}, wrong
 
 
 def agrees(actual: Any, expected: torch.Tensor) -> bool:

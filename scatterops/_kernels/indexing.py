@@ -29,11 +29,8 @@ def check_index(keys: Table, edges: Value, groups: Value, ascending: bool) -> No
 
 
 def check_offsets(offsets: Table, span: Span) -> None:
-    for position in target().each(span.outer * (span.groups + 1)):
-        is_first = Variable(position == 0)
-        with when(position > span.groups, likely=False):  # One row of offsets needs no division.
-            is_first.set(position % (span.groups + 1) == 0)
-        check_offset(offsets, position, is_first.get(), span.edges)
+    for position in target().suspects(offsets, span.outer * (span.groups + 1), span.edges + 1, ascending=True):
+        check_offset(offsets, position, position % (span.groups + 1) == 0, span.edges)
 
 
 def flatten_index(index: Table, keys: Table, span: Span, ascending: bool) -> None:

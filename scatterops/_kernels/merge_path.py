@@ -42,7 +42,7 @@ class Chunks(NamedTuple):
 
 def find_cuts(offsets: Table, chunks: Chunks, extent: Extent, check: bool) -> None:
     if check:
-        for position in target().each(extent.groups + 1):
+        for position in target().suspects(offsets, extent.groups + 1, extent.edges + 1, ascending=True):
             check_offset(offsets, position, position == 0, extent.edges)
     for chunk in target().each(chunks.count + 1):
         items = offsets[0] + chunk * chunks.length
