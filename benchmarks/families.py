@@ -67,6 +67,9 @@ def run(
         groups = so.Groups(graph.targets, graph.nodes)
         any_order["scatter, Groups"] = lambda x: so.scatter(x, groups, 0, reduce=reduce)
 
+    # CUDA's atomics add a hub's float32 terms one by one.
+    drift = 2e-8 * int(graph.indptr.diff().max()) if device == "cuda" and reduce == "sum" else 0
+
     for ours, index in ((in_order, graph.ascending), (any_order, graph.targets)):
         others = peers.for_any_order(graph, index, src, reduce, backward)
         by_offsets = peers.for_offsets(graph, src, reduce, backward) if ours is in_order else {}
@@ -76,7 +79,7 @@ def run(
         contestants = {call: whole(function) for call, function in ours.items()}
         # A shared machine's bandwidth drifts, so a plain read of the same array runs in the same race.
         reader = {READ: src.view(-1).view(torch.float32).sum} if device == "cpu" and src.nbytes >= BEYOND_CACHE else {}
-        times, wrong = race(contestants, entered, device, all_agree(expected), TORCH_SCATTERS, reader)
+        times, wrong = race(contestants, entered, device, all_agree(expected, drift), TORCH_SCATTERS, reader)
         if name == graphs.NAMES[0]:
             best = min(times[peer] for peer in TORCH_SCATTERS if peer in times)
             _outrun.update((peer, *cell) for peer in entered if times[peer] > 3 * best)

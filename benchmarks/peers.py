@@ -78,6 +78,8 @@ def for_offsets(graph: Workload, like: torch.Tensor, reduce: str, backward: bool
             positions, src.view(len(src), -1), indptr, mode=reduce, include_last_offset=True
         ).view(-1, *src.shape[1:]),
     }
+    if like.is_cuda and backward and reduce == "max" and like.dtype == torch.bfloat16:
+        del peers["embedding_bag"]  # torch has no such backward kernel.
     if like.is_cpu or (reduce == "sum" and like.dtype == torch.float32):
         matrix = torch.sparse_csr_tensor(indptr, positions, like.new_ones(graph.edges), (graph.nodes, graph.edges))
         how = ["amax" if reduce == "max" else reduce] if like.is_cpu else []

@@ -92,17 +92,17 @@ def race(
     return first | {name: min(times) for name, times in samples.items()}, wrong
 
 
-def agrees(actual: Any, expected: torch.Tensor) -> bool:
+def agrees(actual: Any, expected: torch.Tensor, drift: float = 0) -> bool:
     """Within a few roundings of the actual type, on the columns that `sample` takes."""
     actual = sample(torch.as_tensor(actual).detach())
     rounding = 2.0**-6 if actual.dtype == torch.bfloat16 else 1e-4
-    slack = rounding * (expected.abs() + 1) + 1e-4 * expected.abs().max()
+    slack = rounding * (expected.abs() + 1) + 1e-4 * expected.abs().max() + drift
     return bool(((actual.double() - expected).abs() <= slack).all())
 
 
-def all_agree(expected: list[torch.Tensor]) -> Callable[[Any], bool]:
+def all_agree(expected: list[torch.Tensor], drift: float = 0) -> Callable[[Any], bool]:
     """For a result and, if they were computed, its gradients."""
-    return lambda results: all(map(agrees, results, expected))
+    return lambda results: all(agrees(a, b, drift) for a, b in zip(results, expected, strict=False))
 
 
 def sample(rows: torch.Tensor) -> torch.Tensor:

@@ -33,7 +33,7 @@ class _End:
         with framework.untraced(self.nodes):
             backend = framework if self.address else framework.backend(self.nodes)
             sort = backend.sort(self.nodes, self.size, other.nodes)
-        if backend.can_keep(sort.indptr):
+        if backend.can_keep(sort.indptr) and not framework.is_capturing(sort.indptr):  # A captured sort has not run.
             self.sort = sort
         return sort
 

@@ -255,7 +255,9 @@ class CuPy(NumPy):
         return has_real_gpu() and is_installed("cupy")
 
     def holds(self, dtype):
-        return dtype not in (E4M3, E5M2)
+        import cupy
+
+        return dtype not in (E4M3, E5M2) and (dtype != BFLOAT16 or int(cupy.__version__.split(".")[0]) >= 14)
 
     def make(self, array):
         import cupy

@@ -33,6 +33,8 @@ for graph in ("power_law", "hub"):
             edge_dot=lambda: so.edge_dot(x, x, shuffled),
             gather=lambda: so.gather(x, groups, 0),
         )
+        if dtype.itemsize == 4:  # A 2-byte weight in the caller's order uses too little of its sector for 90%.
+            calls["permuted"] = lambda: so.propagate(x, shuffled, weight)
         for name, call in calls.items():
             so.synchronize()
             print("CALL", name, graph, dtype.itemsize, file=sys.stderr, flush=True)
@@ -48,7 +50,7 @@ def number(pattern, text):
 
 def test_counts_at_width_64():
     calls = [call for call in run_python(COUNTED, EMUGPU_STATS=1).split("CALL ")[1:] if not call.startswith("setup")]
-    assert len(calls) == 32
+    assert len(calls) == 34
     for call in calls:
         name, _, item = call.split()[:3]
         launches = call.split("counts (not timing) for ")[1:]

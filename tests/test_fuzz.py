@@ -18,7 +18,7 @@ FLOATS = [np.dtype(kind) for kind in (np.float32, np.float64, BFLOAT16, np.float
 INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (8, 4, 2, 1)]
 REALS = FLOATS + INTEGERS + [np.dtype(bool)]
 NUMBERS = [*REALS, np.dtype(np.complex64), np.dtype(np.complex128)]
-KINDS, SEEDS = st.sampled_from(range(8 + settings().max_examples // 40)), st.integers(0, 2**63)
+KINDS, SEEDS = st.sampled_from(range(8 + settings().max_examples // 100)), st.integers(0, 2**63)
 
 
 class Dice:

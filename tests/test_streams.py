@@ -120,6 +120,21 @@ def test_calls_of_known_size_never_wait(gpu, monkeypatch):
         so.scatter_sum(src, index, 0)
 
 
+def test_a_capture_keeps_its_memory_but_not_a_sort_that_has_not_run(gpu, monkeypatch):
+    """Only the driver's answer is made up: the emulated device has no graphs."""
+    from scatterops._kernels.cuda import device, driver
+
+    graph, x, captured = so.Graph(gpu.make(np.stack([INDEX, INDEX])), 100), gpu.make(TOTAL), []
+    monkeypatch.setattr(driver.gpu_at(0), "captured", captured)
+    with monkeypatch.context() as during:
+        during.setattr(device, "is_capturing", lambda stream: True)
+        result = so.propagate(x, graph)
+    assert graph._target.sort.indptr is None
+    assert any(buffer and buffer.owner is result for held in captured for buffer in held)
+    so.propagate(x, graph)
+    assert graph._target.sort.indptr is not None
+
+
 @pytest.fixture
 def torch_cuda():
     library = require("torch_cuda")
@@ -180,8 +195,12 @@ def test_cupy_on_a_side_stream_and_in_a_graph():
     src, index, out = library.make(SRC), library.make(INDEX), library.make(np.zeros_like(TOTAL))
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        so.scatter_sum(src, index, 0, out)
+        groups = so.Groups(index)
+        so.scatter_sum(src, groups, 0, out)
         stream.begin_capture()
-        so.scatter_sum(src, index, 0, out)
-        stream.end_capture().launch(stream)
+        so.scatter_sum(src, groups, 0, out)
+        graph = stream.end_capture()
+        bystanders = [cupy.zeros(size, np.uint8) for size in (512, 4096, 16384)]  # They would get its freed scratch.
+        graph.launch(stream)
+        assert not any(array.any() for array in bystanders)
         np.testing.assert_array_equal(out.get(), 2 * TOTAL)

@@ -35,6 +35,7 @@ class Framework(Backend):
     name: str
     array_type: type
     reproducible = False
+    pools_captures = False
 
     def format_of(self, array: Array) -> str:
         """The name of the array's type, which may be one that is not supported."""
@@ -85,7 +86,9 @@ class Framework(Backend):
     def open(self, array: Array, ordinal: int) -> Device:
         if ordinal == HOST:
             return HostDevice(HOST, self.allocate)
-        device = cuda_module("device").CudaDevice(ordinal, self.allocate, self.stream_of(array), self.reproducible)
+        device = cuda_module("device").CudaDevice(
+            ordinal, self.allocate, self.stream_of(array), self.reproducible, self.pools_captures
+        )
         self.share(array, device)
         return device
 
@@ -126,6 +129,9 @@ class Framework(Backend):
         keys = self.view(index).as_numpy()
         # Most unsorted indices show it in their first entries.
         return all((part[1:] >= part[:-1]).all() for part in (keys[:64], keys))
+
+    def is_capturing(self, array: Array) -> bool:
+        return self._read(array, lambda device, _: device.is_capturing())
 
     def contiguous(self, array: Array) -> Buffer:
         return self._read(array, Device.contiguous)

@@ -72,6 +72,10 @@ class Device(abc.ABC):
     def share(self, stream: int, keep_alive: bool = False) -> None:  # noqa: B027
         """Orders this call with the stream of an array, before and after."""
 
+    def is_capturing(self) -> bool:
+        """Whether launches are being recorded in a CUDA graph, and not run."""
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Ends the call."""
 

@@ -50,13 +50,19 @@ class _Selection:
         stored = select(key < 0, -key | -self.sign, key).to(f"int{self.bits}")
         return self.job.source.decode(stored.view(FORMATS[self.job.source.format].stored))
 
-    def keys(self) -> Iterator[tuple[Value, Value]]:
-        for position in loop(self.begin + self.team.rank, self.end, self.team.size):
+    def keys(self, in_flight: int = 1) -> Iterator[tuple[Value, Value]]:
+        first, step = self.begin + self.team.rank, self.team.size
+        if in_flight > 1:
+            rest = first + (self.end - self.begin) // (in_flight * step) * (in_flight * step)
+            for batch in loop(first, rest, in_flight * step):
+                yield from [(batch + n * step, self.key_at(batch + n * step)) for n in range(in_flight)]
+            first = rest
+        for position in loop(first, self.end, step):
             yield position, self.key_at(position)
 
-    def raise_to(self, best: Variable, pivots: Sequence[Value], rank: Value) -> None:
+    def raise_to(self, best: Variable, pivots: Sequence[Value], rank: Value, in_flight: int = 1) -> None:
         counts = Variables([constant(0, self.job.position, self.place.lanes)] * len(pivots))
-        for _, key in self.keys():
+        for _, key in self.keys(in_flight):
             counts.set([n + (key < pivot).to(n.kind) for n, pivot in zip(counts.get(), pivots, strict=True)])
         for count, pivot in zip(counts.get(), pivots, strict=True):
             fits = self.team.combine(count, operator.add) <= rank.to(count.kind)
@@ -71,7 +77,7 @@ class _Selection:
             with long:
                 for done in loop(2, self.bits + 1, 2, self.kind):
                     unit = 1 << (self.bits - done)
-                    self.raise_to(best, [best.get() + unit * digit for digit in (1, 2, 3)], rank)
+                    self.raise_to(best, [best.get() + unit * digit for digit in (1, 2, 3)], rank, self.team.in_flight)
         return best.get()
 
     def neighbours(self, rank: Value) -> tuple[Value, Value, Value]:

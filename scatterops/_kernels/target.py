@@ -80,6 +80,7 @@ class Team:
     """Threads that share one long item of work. This base is a thread alone."""
 
     size = 1
+    in_flight = 1  # loads that a member should issue before it uses one
     rank: Any = 0
 
     def combine(self, value: Value, operation: Callable[[Value, Value], Value]) -> Value:

@@ -53,6 +53,7 @@ class TorchCalculus(Calculus):
 class Tensors(Framework, TorchCalculus):
     name = "torch"
     array_type = torch.Tensor
+    pools_captures = True
     call = internals.opaque(Framework.call)
     end_of = internals.opaque(Framework.end_of)
     is_ascending = internals.opaque(Framework.is_ascending)
@@ -113,6 +114,9 @@ class Tensors(Framework, TorchCalculus):
 
     def reads_at_once(self, array: Array) -> bool:
         return array.is_cpu
+
+    def is_capturing(self, array: Array) -> bool:
+        return array.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def stream_of(self, array: Array) -> int:
         return torch.cuda.current_stream(array.get_device()).cuda_stream

@@ -22,12 +22,11 @@ from ..tables import FEATURE, Table
 from ..target import Extent, Tile
 from ..values import F32, I64, U64, is_float
 from . import atomics, sorting
-from .driver import checked, gpu_at, order_streams
+from .driver import DEFAULT_STREAM, checked, gpu_at, is_capturing, order_streams, record_event
 from .ptx import WARP
 from .segments import LONGEST_CHUNK, reduce_segments
 from .target import BLOCK, TEAM_BLOCK, WIDEST_ACCESS
 
-DEFAULT_STREAM = 1  # the legacy one, by the name that the driver, DLPack and the array interface share
 MOST_BLOCKS = 1 << 16  # beyond this, threads take several items
 MOST_WORDS = 512  # the driver's 4 KB of parameters
 ENOUGH_WARPS = 4096  # a smaller problem gets shorter chunks, to fill the device
@@ -45,11 +44,14 @@ _parameters = _Parameters()
 
 
 class CudaDevice(Device):
-    def __init__(self, ordinal: int, allocate: Allocate, stream: int, reproducible: bool = False) -> None:
+    def __init__(
+        self, ordinal: int, allocate: Allocate, stream: int, reproducible: bool = False, pools_captures: bool = False
+    ) -> None:
+        """`pools_captures` says that the allocator itself sets aside the memory of a captured graph."""
         super().__init__(ordinal, allocate)
         self.gpu = gpu_at(ordinal)
         self.stream = stream or DEFAULT_STREAM
-        self.reproducible = reproducible
+        self.reproducible, self.pools_captures = reproducible, pools_captures
         self.other_streams: set[int] = set()
         self.borrows = False
         if self.gpu.record[0]:
@@ -58,10 +60,15 @@ class CudaDevice(Device):
             self.gpu.return_borrowed()
         self.gpu.push()
 
+    def is_capturing(self) -> bool:
+        return is_capturing(self.stream)
+
     def share(self, stream: int, keep_alive: bool = False) -> None:
         self.borrows |= keep_alive
         stream = stream or DEFAULT_STREAM
-        if stream != self.stream and stream not in self.other_streams:
+        if stream == self.stream or stream in self.other_streams:
+            return
+        if not self.is_capturing() or is_capturing(stream):  # A graph cannot wait for what is outside it.
             self.other_streams.add(stream)
             order_streams(stream, self.stream)
 
@@ -70,8 +77,10 @@ class CudaDevice(Device):
             # Their owners may read, overwrite or free the shared arrays next.
             for stream in self.other_streams:
                 order_streams(self.stream, stream)
-            if self.borrows:
-                self.gpu.borrow(self.held, self.stream)
+            if (self.borrows or not self.pools_captures) and self.is_capturing():
+                self.gpu.captured.append(self.held)
+            elif self.borrows:
+                self.gpu.borrowed.append((record_event(self.stream), self.held))
         finally:
             self.gpu.pop()
 

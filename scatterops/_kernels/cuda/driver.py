@@ -17,6 +17,7 @@ from ..faults import RECORD_WORDS, raise_fault
 from . import compiler
 from .toolchain import Version
 
+DEFAULT_STREAM = 1  # the legacy one, by the name that the driver, DLPack and the array interface share
 _Attribute = driver.CUdevice_attribute
 
 
@@ -69,7 +70,8 @@ class Gpu:
         )
         self.context = checked(driver.cuDevicePrimaryCtxRetain(device))
         self.functions: dict[Any, Any] = {}
-        self.borrowed: collections.deque[tuple[Any, Any]] = collections.deque()
+        self.borrowed: collections.deque[tuple[Any, Any]] = collections.deque()  # (event, arrays kept until then)
+        self.captured: list[Any] = []  # Nothing tells us when a CUDA graph is destroyed.
         self.lock = threading.Lock()
         with self.current(), _outside_capture():
             flags = driver.CU_MEMHOSTALLOC_DEVICEMAP | driver.CU_MEMHOSTALLOC_PORTABLE
@@ -116,15 +118,15 @@ class Gpu:
         if record[0]:
             raise_fault(record, " (found by an earlier call on the GPU, which skipped it)")
 
-    def borrow(self, owners: Any, stream: int) -> None:
-        """Keeps arrays alive until the stream has passed this point."""
-        if checked(driver.cuStreamIsCapturing(stream)) == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:
-            self.borrowed.append((record_event(stream), owners))
-
     def return_borrowed(self) -> None:
         with self.current(), self.lock, _outside_capture():
             while self.borrowed and driver.cuEventQuery(self.borrowed[0][0])[0] != driver.CUresult.CUDA_ERROR_NOT_READY:
                 checked(driver.cuEventDestroy(self.borrowed.popleft()[0]))
+
+
+def is_capturing(stream: int) -> bool:
+    """The default stream never is, and asking it during another's capture can be an error."""
+    return stream != DEFAULT_STREAM and bool(checked(driver.cuStreamIsCapturing(stream)))
 
 
 def record_event(stream: int) -> Any:

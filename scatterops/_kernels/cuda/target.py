@@ -57,6 +57,7 @@ class TeamRow(Row):
 
 class BlockTeam(Team):
     size = TEAM_BLOCK
+    in_flight = 8
 
     def __init__(self) -> None:
         self.rank = ptx.special("tid.x").to(I64)

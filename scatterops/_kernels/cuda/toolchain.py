@@ -2,7 +2,8 @@
 
 - Machine code runs under any driver of the toolkit's major version or a later one. PTX needs a driver
   at least as new as the toolkit, so it is handed over only for a GPU that is newer than the toolkit.
-- Machine code for compute capability X.y runs on X.z, for z >= y.
+- Machine code for compute capability X.y runs on X.z, for z >= y, unless X.y is an embedded chip. So a GPU
+  that the toolkit does not know gets the first of a major version.
 """
 
 from __future__ import annotations
@@ -39,7 +40,9 @@ def choose_plan(gpu: Version, driver: Version, toolkit: Version, supported: Sequ
             f"This GPU has compute capability {dotted(gpu)} but the kernels need the warp instructions of 7.0: "
             "use a newer GPU, or move the arrays to the CPU."
         )
-    return Plan(max(usable), machine_code=max(usable)[0] == gpu[0])
+    newest = max(usable)[0]
+    base = min(capability for capability in usable if capability[0] == newest)
+    return Plan(gpu if gpu in usable else base, machine_code=newest == gpu[0])
 
 
 def missing_library(name: str, driver: Version) -> RuntimeError:
