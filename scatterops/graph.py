@@ -55,7 +55,7 @@ class _End:
         return _End(nodes, self.size, sort, self.is_lazy)
 
 
-def _checked(edge_index: Any, num_nodes: Any) -> tuple[list[Array], list[Any], Backend]:
+def _checked(edge_index: Any, num_nodes: Any, name: str = "num_nodes") -> tuple[list[Array], list[Any], Backend]:
     """Copies of the sources and the targets, and the numbers of each kind of node."""
     edge_index, framework = accept_index(edge_index, "edge_index")
     if len(edge_index.shape) != 2 or edge_index.shape[0] != 2:
@@ -64,7 +64,7 @@ def _checked(edge_index: Any, num_nodes: Any) -> tuple[list[Array], list[Any], B
     if len(pair) != 2:
         raise ValueError(f"num_nodes must be a number or a pair (sources, targets), not {num_nodes!r}")
     backend = framework.backend(edge_index)
-    sizes = [size_from(size, backend, "num_nodes") for size in pair]
+    sizes = [size_from(size, backend, name) for size in pair]
     with backend.lasting():
         ends = backend.call(COPY_EDGES, (edge_index,), (*sizes, backend.position_format(sizes[0] + sizes[1])))
     return ends, sizes, backend
@@ -89,7 +89,7 @@ class Graph:
     @classmethod
     def _for_one_call(cls, edge_index: Any, num_nodes: Any) -> Graph:
         """A graph that is never asked for a sort."""
-        ends, sizes, _ = _checked(edge_index, num_nodes)
+        ends, sizes, _ = _checked(edge_index, num_nodes, "dim_size")
         return cls._of(_End(ends[0], sizes[0], Sort(), False), _End(ends[1], sizes[1], Sort(), False))
 
     @classmethod

@@ -205,3 +205,17 @@ def test_a_cuda_array_without_numba_cuda_is_told_what_to_install():
             print(error)
     """)
     assert "pip install 'numba-cuda[cu12]'" in output
+
+
+def test_a_tensor_subclass():
+    torch = pytest.importorskip("torch")
+
+    class Tagged(torch.Tensor):
+        pass
+
+    src, index = (torch.tensor(array).as_subclass(Tagged) for array in (SRC, INDEX))
+    np.testing.assert_array_equal(so.scatter_sum(src, index, 0), TOTAL)
+    np.testing.assert_array_equal(so.scatter_sum(SRC, index, 0), TOTAL)
+    assert type(so.Groups(index).__getstate__()["device"]) is torch.Tensor
+    with pytest.raises(ValueError, match="out overlaps src"):
+        so.scatter_sum(src, index, 0, src[:10])

@@ -156,6 +156,7 @@ def gradient_of(function, values, device="cpu", dtype=torch.float32):
         (so.scatter_logsumexp, [-math.inf, -math.inf], [0, 0]),
         (so.scatter_std, [0.1, 0.1, 0.1], [0, 0, 0]),
         (so.scatter_std, [5.0], [0]),
+        (so.scatter_mul, [0.0, 0.0, 1e30, 1e30], [0, 0, 0, 0]),
         (so.scatter_var, [1e7, 1e7 + 1], [-1, 1]),
         (so.scatter_median, [4.0, 1.0, 9.0, 2.0], [0.5, 0, 0, 0.5]),
     ],
@@ -222,3 +223,9 @@ def test_an_index_of_another_library_serves_autograd():
 def test_a_gradient_is_never_dropped_silently():
     with pytest.raises(TypeError, match="weight requires a gradient"):
         so.propagate(torch.ones(4).numpy(), torch.tensor(EDGES), torch.ones(7, requires_grad=True))
+
+
+def test_a_value_that_reaches_no_output_does_not_spoil_the_gradient_of_the_scale():
+    scale, edges = torch.ones((), requires_grad=True), torch.tensor([[0, 1, 2], [1, 1, 0]])
+    so.propagate(torch.tensor([-math.inf, 2, 4, math.nan]), edges, reduce="max", scale=scale).sum().backward()
+    assert scale.grad == 6

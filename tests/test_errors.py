@@ -195,6 +195,9 @@ BAD_ARGUMENTS = [
     (lambda: so.scatter(X, index_with(2**50)), MemoryError, "allocate"),
     (lambda: so.scatter(X, index_with(2**63 - 1)), MemoryError, "allocate"),
     (lambda: so.scatter_softmax(X, INDEX, dim_size=2**70), MemoryError, "allocate"),
+    (lambda: so.Groups(index_with(2**63 - 1)), MemoryError, "allocate"),
+    (lambda: so.Graph(EDGES, 2**63), MemoryError, "allocate"),
+    (lambda: so.propagate(X, EDGES, dim_size=-1), ValueError, "dim_size must not be negative"),
     (lambda: so.Groups(index_with(2**50)), MemoryError, "allocate"),
 ]
 
@@ -212,6 +215,16 @@ def test_devices_that_disagree(gpu):
         so.scatter(X, INDEX, out=gpu.make(X))
     with pytest.raises(ValueError, match="graph is on cpu, but x is on cuda:0"):
         so.propagate(gpu.make(X), GRAPH)
+    with pytest.raises(ValueError, match="there is no device cuda:99"):
+        GROUPS.to("cuda:99")
+
+
+def test_to_takes_a_device_and_never_a_type():
+    torch = pytest.importorskip("torch")
+    for prepared in (so.Groups(torch.tensor(INDEX)), so.Graph(torch.tensor(EDGES), 4)):
+        for wrong in (torch.int8, torch.zeros(1)):
+            with pytest.raises(TypeError):
+                prepared.to(wrong)
 
 
 def test_interleaved_views_do_not_count_as_overlapping():

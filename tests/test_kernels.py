@@ -143,3 +143,8 @@ def test_quantiles_have_the_same_bits_on_both_devices(gpu, dtype):
     index, src = GRAPHS["power_law"](3000, 100), features((3000, 4), dtype)
     on_gpu = gpu.read(so.scatter_quantile(gpu.make(src), gpu.make(index), 0.37, 0))
     assert on_gpu.tobytes() == so.scatter_quantile(src, index, 0.37, 0).tobytes()
+
+
+def test_a_dot_product_of_very_long_rows_keeps_its_digits(device):
+    x, ones = (device.make(np.full((1, 1_000_000), value, np.float32)) for value in (0.1, 1))
+    assert device.read(so.edge_dot(x, ones, device.make(np.zeros((2, 1), int)))).tolist() == [100_000]

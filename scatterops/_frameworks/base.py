@@ -187,4 +187,6 @@ def ordinal_named(device: Any) -> int:
     number = str(getattr(device, "id", device)).removeprefix("cuda:")
     if not number.isdigit():
         raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}')
+    if int(number) >= (count := cuda_module("driver").device_count()):
+        raise ValueError(f"there is no device cuda:{number}: the number of GPUs is {count}")
     return int(number)

@@ -20,7 +20,6 @@ from .target import Extent, Tile
 
 Allocate = Callable[[Shape, str, int], Buffer]  # from a shape, a format and a device's ordinal
 Kernel = Callable[..., None]
-IMPOSSIBLE_LENGTH = 2**56  # Refusing it keeps every size within the kernels' 64 bits.
 
 
 class Device(abc.ABC):
@@ -83,8 +82,6 @@ class Device(abc.ABC):
         return True
 
     def empty(self, shape: Shape, format: str) -> Buffer:
-        if max(shape, default=0) >= IMPOSSIBLE_LENGTH:
-            raise MemoryError(f"an array of shape {shape} is too large to allocate")
         buffer = self.allocate(shape, format, self.ordinal)
         self.held.append(buffer)
         return buffer

@@ -56,6 +56,13 @@ class Edges(NamedTuple):
         return Edges(self.targets, self.sources, self.by_source, self.by_target)
 
 
+def _possible(length: int) -> int:
+    """Refusing these at once keeps every size within the kernels' 64 bits."""
+    if length >= 2**56:
+        raise MemoryError(f"a length of {length} is too large to allocate")
+    return length
+
+
 class Backend:
     differentiates = False  # whether a call must keep what its derivative needs
     is_traced = False  # whether a call may be part of a torch trace, whose results belong to that trace
@@ -73,11 +80,11 @@ class Backend:
 
     def size_for(self, index: Array) -> Any:
         """How many groups an index needs. A negative entry is left for the kernel to report."""
-        return max(self.end_of(index, False) + 1, 0)
+        return _possible(max(self.end_of(index, False) + 1, 0))
 
     def length_for(self, indptr: Array) -> Any:
         """How many rows offsets cover."""
-        return max(self.end_of(indptr, True), 0)
+        return _possible(max(self.end_of(indptr, True), 0))
 
     def reads_at_once(self, array: Array) -> bool:
         """Whether the array's values are at hand, with no device to wait for and no trace to break."""
@@ -87,7 +94,7 @@ class Backend:
         raise NotImplementedError
 
     def as_size(self, value: Any) -> Any:
-        return operator.index(value)
+        return _possible(operator.index(value))
 
     def is_negative(self, size: Any) -> bool:
         return size < 0

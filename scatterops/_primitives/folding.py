@@ -71,7 +71,7 @@ class Folding:
         if len(index.shape) > 1:
             outer, inner = math.prod(shape[self.start : dim]), math.prod(shape[dim + 1 : self.stop])
             self.span, self.is_unchecked = Span(outer, shape[dim], size, inner), False
-            if outer * size * inner >= 2**63:
+            if outer * size * inner >= 2**56:
                 raise MemoryError(f"an output of length {size} is too large to allocate")
             table, self.keys = self.keys, self.device.column(index.size, position_format(outer * size * inner))
             self.device.launch(indexing.flatten_index, index.size, table, self.keys, self.span, self.kind == SORTED)

@@ -12,12 +12,14 @@ from .._kernels.messages import Message
 from .._kernels.reductions import Reduction, Segments
 from .._kernels.tables import EDGE, FEATURE, GROUP, HEAD, ROW, SOURCE, Table
 from .._kernels.target import Extent
+from .._kernels.values import F32, F64
 from .grouped import Outputs, reducer_for
 from .indices import SORT
 from .primitive import Primitive, Spec
 
 # The edges in the caller's order, then by target, then by source. A sort that is None is done on the spot.
 EDGE_ARRAYS = ("sources", "targets", "indptr", "order", "neighbours", "back_indptr", "back_order", "back_neighbours")
+LONG_DOT = 1 << 15  # A longer float32 sum, taken in one run, would lose digits.
 
 
 def axes_of_weight(shape: tuple[Any, ...]) -> int:
@@ -96,8 +98,12 @@ def _edge_dot(
         return
     heads, width, per = _split_row(x_source.shape, axes)
     operands = [device.table(x_source, role=SOURCE), device.table(x_target, role=GROUP)]
+    work = _work(format, x_source, x_target)
     message = Message(
-        "product", _work(format, x_source, x_target), operands, _winners(device, winners, winners_at_source)
+        "product",
+        F64 if work == F32 and width > LONG_DOT else work,
+        operands,
+        _winners(device, winners, winners_at_source),
     )
     extent = Extent(1, sources.shape[0], x_target.shape[0], heads, width)
     device.map_edges(message, device.table(outs[0], per=per), extent, device.table(targets), device.table(sources))

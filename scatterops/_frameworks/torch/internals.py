@@ -39,6 +39,14 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor)
 
 
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """Like `is_plain`, and also true of a subclass that leaves the operators alone."""
+    is_dispatched = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_dispatched or not (tensor.is_cpu or tensor.is_cuda) or torch._is_functional_tensor(tensor):
+        return False
+    return torch._C._has_storage(tensor)
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether some level of `vmap` maps over it."""
     functorch = torch._C._functorch

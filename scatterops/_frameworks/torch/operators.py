@@ -121,6 +121,15 @@ def _check_device(name: str, tensor: Array, first_name: str, first: Array) -> No
         raise ValueError(f"{PUBLIC_NAMES.get(name, name)} is on {tensor.device}, but {first_name} is on {first.device}")
 
 
+def _check_memory(out: Array, primitive: Primitive, arrays: Sequence[Array]) -> None:
+    """A traced tensor has no memory to compare."""
+    if torch.compiler.is_compiling() or internals.is_transforming():
+        return
+    if all(internals.has_own_memory(array) for array in (out, *arrays) if isinstance(array, torch.Tensor)):
+        buffers = [None if array is None else framework_of(array).view(array) for array in arrays]
+        check_out(_KERNELS.view(out), primitive, buffers)
+
+
 class _Differentiating(TorchCalculus):
     differentiates = True
 
@@ -135,6 +144,7 @@ class _Differentiating(TorchCalculus):
         if not isinstance(out, torch.Tensor):
             raise TypeError("out must be a torch tensor when src is traced or requires a gradient")
         _check_device("out", out, "src", arrays[0])
+        _check_memory(out, primitive, arrays)
         # The backward pass may read what `out` held before.
         tensors = [
             out.clone() if name == "start" and array is not None else as_tensor(array)
@@ -153,14 +163,6 @@ class Eager(_Differentiating):
         if rule is None:
             return _KERNELS.call(primitive, tensors, options)
         return list(ScatterOps.apply(rule, options, lambda arrays: _KERNELS.call(primitive, arrays, options), *tensors))
-
-    def call(
-        self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
-    ) -> list[Array]:
-        if isinstance(out, torch.Tensor):
-            buffers = [None if array is None else framework_of(array).view(array) for array in arrays]
-            check_out(_KERNELS.view(out), primitive, buffers)
-        return super().call(primitive, arrays, options, out)
 
     def end_of(self, index: Array, last_only: bool = False) -> Any:
         return _KERNELS.end_of(index, last_only)

@@ -92,7 +92,7 @@ class Tensors(Framework, TorchCalculus):
         return ((array.shape, FORMATS[array.dtype]), address) if address else None
 
     def view_for_other(self, array: Array, name: str) -> Buffer:
-        if not internals.is_plain(array):
+        if not internals.has_own_memory(array):
             raise ValueError(
                 f"{name} is on {array.device} or is being traced, so the first argument must be a tensor like it"
             )
@@ -129,11 +129,11 @@ class Tensors(Framework, TorchCalculus):
         return torch.full((), number, dtype=DTYPES[format], device=like.device)
 
     def move(self, array: Array, device: Any) -> Array:
-        return array.to(device)
+        return array.to(device=device)
 
     def marker(self, array: Array) -> Any:
         """A tensor, so that `torch.load`'s `map_location` applies."""
-        return array.new_empty(1).zero_()
+        return torch.zeros(1, device=array.device)
 
     def restore(self, bits: np.ndarray, marker: Any) -> Array:
         return torch.tensor(bits, device=marker.device)

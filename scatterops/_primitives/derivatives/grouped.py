@@ -99,7 +99,8 @@ class ReduceRule(_GroupedRule):
         pair = (first * first - sum_of_others(zeros * zeros)) / 2
         other_zeros = xp.where(count == 0, 1, xp.where(count == 1, first, xp.where(count == 2, pair, 0)))
         product = self.per_group(nonzero, "mul")
-        by_edge = self.per_edge(product if start is None else product * start) / nonzero * other_zeros
+        others = self.per_edge(product if start is None else product * start) / nonzero
+        by_edge = xp.where((count > 0) & xp.isinf(others), 0, others) * other_zeros  # A zero beats an overflow.
         return by_edge, None if start is None else self.per_group(x, "mul")
 
     def _logsumexp_slopes(self, x: Array, start: Array) -> tuple[Array, Array]:

@@ -53,7 +53,8 @@ class PropagateRule(_GraphRule):
             back, rows = self.edges.reversed(), self.input.shape[0]
             to_x = ops.propagate(gradient, back, rows, "sum", format, weight=weight, scale=shares, **self.against)
         if needs[2]:
-            to_scale = self._sum_to(to_x * ops.cast(x, work), scale)
+            wide = ops.cast(x, work)  # A value that reaches no output may be infinite or NaN.
+            to_scale = self._sum_to(to_x * ops.xp.where((to_x == 0) & ~ops.xp.isfinite(wide), 0, wide), scale)
         if to_x is not None and scale is not None:
             to_x = ops.cast(to_x * self._along_rows(scale), self.format_of(0))
         if needs[1]:
