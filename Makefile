@@ -13,8 +13,9 @@ CUDA_MAJOR := $(BIN)/python -c 'import torch; print((torch.version.cuda or "12")
 example: $(VENV)/has-examples
 	$(BIN)/python examples/gcn.py $(ARGS)
 
+# Idle threads must not spin, since the tests fill the cores with processes.
 test: $(VENV)/has-dev
-	$(RUNNER) $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(RUNNER) $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
