@@ -22,7 +22,7 @@ from .timing import Row, bandwidth
 
 
 def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
-    """Each job is a function and its arguments. Jobs that share a graph and a width are adjacent."""
+    """Each job is a function and its arguments. The headline graph comes first, and the slowest jobs last."""
     names, widths = (graphs.NAMES[:1], (1, 24, 64)) if quick else (graphs.NAMES, (1, 3, 8, 24, 48, 64, 100, 256))
     dtypes, passes = (torch.float32, torch.bfloat16), (False,) if quick else (False, True)
     for width, dtype in itertools.product((256,) if quick else (64, 256), (torch.float8_e4m3fn, torch.float8_e5m2)):
@@ -35,14 +35,17 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
     if not quick:
         yield costs.growth, edges, device
     for name in names:
-        for width, dtype, backward in itertools.product(widths, dtypes, passes):
-            for reduce in ("sum", "mean", "max"):
-                yield families.run, name, edges, width, dtype, reduce, backward, device
-            yield fused.propagate, name, edges, width, dtype, backward, device
         for dtype, backward in itertools.product(dtypes, passes):
             yield fused.attention, name, edges, dtype, backward, device
-        for width in (1,) if quick else (1, 8):
+        for width in (1, 8) if name == names[0] and not quick else (1,):
             yield fused.median, name, edges, width, device
+    cells = itertools.product(names, widths, dtypes, passes)
+    for name, width, dtype, backward in sorted(
+        cells, key=lambda cell: (cell[0] != names[0], cell[1] * (1 + 2 * cell[3]))
+    ):
+        for reduce in ("sum", "mean", "max"):
+            yield families.run, name, edges, width, dtype, reduce, backward, device
+        yield fused.propagate, name, edges, width, dtype, backward, device
 
 
 def label(job: tuple[Any, ...]) -> str:

@@ -14,7 +14,7 @@ from .peers import TORCH_SCATTERS
 from .timing import Row, all_agree, bandwidth, race, sample
 
 READ, BEYOND_CACHE = "a plain read", 90_000_000
-# Peers that were three times slower than the fastest of their kind on the power-law graph skip the other graphs.
+# On wide rows, a peer that took twice as long as the fastest torch scatter on the power-law graph skips the others.
 _outrun: set[tuple[Any, ...]] = set()
 
 
@@ -82,7 +82,7 @@ def run(
         times, wrong = race(contestants, entered, device, all_agree(expected, drift), TORCH_SCATTERS, reader)
         if name == graphs.NAMES[0]:
             best = min(times[peer] for peer in TORCH_SCATTERS if peer in times)
-            _outrun.update((peer, *cell) for peer in entered if times[peer] > 3 * best)
+            _outrun.update((peer, *cell) for peer in entered if times[peer] > 2 * best and width > 8)
 
         for call in ours:
             # Only `segment_csr` is given offsets, so only it meets the peers that need them.

@@ -35,7 +35,7 @@ def _targets(name: str, nodes: int, edges: int, rng: np.random.Generator) -> np.
     return np.where(rng.random(edges) < 0.5, nodes // 2, uniform) if name == "hub" else uniform
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=len(NAMES))
 def make(name: str, edges: int, device: str) -> Workload:
     rng = np.random.default_rng(0)
     targets = _targets(name, edges // 10, edges, rng)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 Contestants = dict[str, Callable[[], Any]]
-FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_FOR_ROUNDS = 3, 25, 0.3
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_FOR_ROUNDS = 3, 25, 0.15
 HOPELESS = 2  # a peer this many times slower than one of its kind is timed once
 
 
