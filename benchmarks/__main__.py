@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import json
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -75,11 +76,15 @@ def main() -> None:
         else f"{get_host_cpu_name()}, {torch.get_num_threads()} threads"
     )
     machine = f"{processor}, torch {torch.__version__}, {edges:,} edges, {bandwidth(device) / 1e9:.0f} GB/s measured"
-    results = []
+    results, failures = [], []
     with contextlib.suppress(KeyboardInterrupt), tqdm(jobs, mininterval=1) as progress:  # Ctrl-C reports what is done.
         for job in progress:
             progress.set_postfix_str(label(job), refresh=False)
-            results += job[0](*job[1:])
+            try:
+                results += job[0](*job[1:])
+            except Exception as error:  # One peer that fails must not cost the whole run.
+                failures.append(f"{label(job)}: {error!r}")
+                progress.write(f"FAILED {failures[-1]}", file=sys.stderr)
 
     rows, fixed = [r for r in results if isinstance(r, Row)], [r for r in results if not isinstance(r, Row)]
     tables = (
@@ -94,6 +99,8 @@ def main() -> None:
     if any(row.call in report.PLOTTED for row in rows):
         report.plot(rows, machine, options.output / "speed.png")
     print("\n".join(tables[:3]), f"Every row is in {options.output / 'results.md'}", sep="\n")
+    if failures:
+        sys.exit("\n".join(["These jobs failed:", *failures]))
 
 
 if __name__ == "__main__":

@@ -72,14 +72,13 @@ def median(name: str, edges: int, width: int, device: str) -> Iterator[Row]:
     columns = sample(x).double()
     by_value = columns.argsort(0)
     ranked = columns.gather(0, by_value.gather(0, graph.targets[by_value].argsort(dim=0, stable=True)))
-    counts, starts = graph.indptr.diff(), graph.indptr[:-1]
+    size = int(graph.ascending[-1]) + 1  # PyG fails if the last group is empty.
+    counts, starts = graph.indptr.diff()[:size], graph.indptr[:size]
     middles = [ranked[(starts + offset).clamp(0, edges - 1)] for offset in ((counts - 1) // 2, counts // 2)]
     expected = [(middles[0] + middles[1]) / 2 * (counts > 0)[:, None]]
-    peers = {
-        "PyG quantile": lambda: [QuantileAggregation(0.5).to(device)(x, graph.targets, dim_size=graph.nodes, dim=0)]
-    }
+    peers = {"PyG quantile": lambda: [QuantileAggregation(0.5).to(device)(x, graph.targets, dim_size=size, dim=0)]}
     facts = "scatter_median", name, width, x.dtype, "median", False
-    yield _row(facts, lambda: [so.scatter_median(x, graph.targets, 0, graph.nodes)], peers, expected, device, 3)
+    yield _row(facts, lambda: [so.scatter_median(x, graph.targets, 0, size)], peers, expected, device, 3)
 
 
 def fp8(edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
