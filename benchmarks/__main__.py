@@ -39,7 +39,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
         for dtype, backward in itertools.product(dtypes, passes):
             yield fused.attention, name, edges, dtype, backward, device
         for width in (1, 8) if name == names[0] and not quick else (1,):
-            yield fused.median, name, edges, width, device
+            if name != "mostly-empty":  # PyG fails there.
+                yield fused.median, name, edges, width, device
     cells = itertools.product(names, widths, dtypes, passes)
     for name, width, dtype, backward in sorted(
         cells, key=lambda cell: (cell[0] != names[0], cell[1] * (1 + 2 * cell[3]))
