@@ -19,6 +19,7 @@ WIDTH = 64
 LAYERS: dict[str, Callable[[], torch.nn.Module]] = {
     "GCN": lambda: nn.GCNConv(WIDTH, WIDTH),
     "SAGE-max": lambda: nn.SAGEConv(WIDTH, WIDTH, aggr="max"),
+    "GIN": lambda: nn.GINConv(torch.nn.Linear(WIDTH, WIDTH)),
     "GAT": lambda: nn.GATConv(WIDTH, WIDTH // 8, heads=8),
 }
 
@@ -39,7 +40,7 @@ def _step(model: torch.nn.Module, batches: list[tuple[torch.Tensor, torch.Tensor
     def step() -> torch.Tensor:
         for x, edge_index in batches:
             optimiser.zero_grad()
-            out = model(x, edge_index)
+            out = model(x, edge_index.clone() if len(batches) > 1 else edge_index)  # A new batch is a new tensor.
             out.square().mean().backward()
             optimiser.step()
         return out.detach()

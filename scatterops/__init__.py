@@ -1,7 +1,5 @@
 """Scatter and segment reductions for graph neural networks, on the CPU and on CUDA, for any array library."""
 
-import importlib as _importlib
-
 from ._devices import synchronize
 from ._import_hook import after_import as _after_import
 from ._passing import edge_dot, propagate
@@ -77,4 +75,4 @@ __all__ = [
     "synchronize",
 ]
 
-_after_import("torch", lambda: _importlib.import_module("scatterops._torch_setup"))
+_after_import("torch", "scatterops._torch_setup")

@@ -25,7 +25,7 @@ def check_format(format: str, operation: str, name: str = "src") -> None:
     if operation in ("sum", "mean") or format in FLOATS:
         return
     if operation not in ("min", "max", "mul"):
-        raise TypeError(f"{name} must hold floats for {operation}, not {format}")
+        raise TypeError(f"{name} must hold floats for {operation.removeprefix('biased_')}, not {format}")
     if format in COMPLEX_PARTS:
         raise TypeError(f"{name} is {format}, which has sums and means but no {operation}")
 

@@ -1,7 +1,8 @@
-"""Runs a function once a module has been imported, without importing it."""
+"""Imports one of our modules once another has been imported, without importing that one."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -32,7 +33,11 @@ class _Watcher:
         return spec
 
 
-def after_import(name: str, then: Callable[[], object]) -> None:
+def after_import(name: str, ours: str) -> None:
+    def then() -> None:
+        with contextlib.suppress(ImportError):  # A version that we cannot use is reported when its first array comes.
+            importlib.import_module(ours)
+
     if sys.modules.get(name) is not None:
         then()
     else:

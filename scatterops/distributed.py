@@ -14,7 +14,7 @@ from ._devices import synchronize
 from ._frameworks import framework_of
 from ._frameworks.torch.internals import opaque
 from ._frameworks.torch.tensors import DTYPES
-from ._kernels.formats import COMPLEX_PARTS, FLOATS, result_format, work_kind
+from ._kernels.formats import COMPLEX_PARTS, FLOATS, result_format, work_format
 from ._kernels.values import U64
 from ._primitives.folding import ANY_ORDER
 
@@ -109,7 +109,7 @@ class _Shard:
             synchronize()
 
     def _partial(self, reduce: str) -> torch.Tensor:
-        format = self.format if self.format in COMPLEX_PARTS else work_kind(self.format)
+        format = work_format(self.format)
         values = self.call.backend.reduce(self.call.src, self.grouping, reduce, format)[0]
         return values.view(torch.int64) if format == U64 else values
 

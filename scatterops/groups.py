@@ -102,9 +102,7 @@ class Groups:
         )
 
     def _length(self, backend: Backend) -> Any:
-        """How many rows a gather gives."""
-        if self._index is not None:
-            return self._index.shape[0]
+        """How many rows the offsets cover."""
         return backend.length_for(self._indptr) if self._end is None else self._end
 
     def __repr__(self) -> str:

@@ -42,7 +42,6 @@ def launches_on_cuda(monkeypatch):
     monkeypatch.setattr(device, "driver", types.SimpleNamespace(cuMemsetD8Async=lambda *_: (0,)))
     monkeypatch.setattr(device.CudaDevice, "_launch", record)
     monkeypatch.setattr(NumPy, "open", lambda self, array, ordinal: device.CudaDevice(ordinal, self.allocate, 0))
-    monkeypatch.setattr(NumPy, "small_view", lambda self, array: None)
     monkeypatch.setattr(NumPy, "reads_at_once", lambda self, array: False)
     call_every_kernel()
     return [(*key, words) for key, words in launches.items()]

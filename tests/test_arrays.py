@@ -12,7 +12,7 @@ import pytest
 
 import scatterops as so
 from scatterops._kernels import arguments
-from scatterops._kernels.cpu.replay import Plan
+from scatterops._kernels.cpu.device import HostDevice
 
 from .graphs import offsets_of, power_law
 from .libraries import BFLOAT16, LIBRARIES, Stranger, require
@@ -26,16 +26,18 @@ TOTAL = np.stack([SRC[group == INDEX].sum(0) for group in range(10)])
 @pytest.fixture
 def launched(monkeypatch):
     """Every word that is passed to a kernel."""
-    seen, replay = set(), Plan.run
+    seen, start = set(), HostDevice.start
 
-    def spy(values, words):
+    def pack(values, words):
         signature = arguments.pack(values, words)
         seen.update(words)
         return signature
 
     def watch(library):
-        monkeypatch.setattr(f"scatterops._kernels.{'cuda' if library.is_cuda else 'cpu'}.device.pack", spy)
-        monkeypatch.setattr(Plan, "run", lambda plan, addresses: (seen.update(addresses), replay(plan, addresses)))
+        if library.is_cuda:
+            monkeypatch.setattr("scatterops._kernels.cuda.device.pack", pack)
+        else:
+            monkeypatch.setattr(HostDevice, "start", lambda *call: (seen.update(call[-1]), start(*call)))
         return seen
 
     return watch
@@ -143,6 +145,29 @@ def test_lazy_negation_and_conjugation():
     assert so.scatter_sum(src, index).tolist() == [4 - 1j]
     assert so.scatter_sum(src.imag, index).tolist() == [-1]
     assert so.scatter_sum(src, index, out=torch.tensor([1j]).conj()).tolist() == [4 - 2j]
+
+
+def test_a_view_of_freed_storage_is_refused():
+    torch = pytest.importorskip("torch")
+    whole = torch.ones(8)
+    views = whole[:4], whole[4:]
+    whole.untyped_storage().resize_(0)
+    for view in views:
+        with pytest.raises(ValueError, match="storage was freed"):
+            so.scatter_sum(view, torch.arange(4))
+
+
+def test_an_old_torch_is_refused_only_when_a_tensor_comes():
+    pytest.importorskip("torch")
+    program = """
+        import numpy as np, pytest, torch
+        torch.__version__ = type(torch.__version__)("2.5.1")
+        import scatterops as so
+        assert so.scatter_sum(np.ones(2), np.zeros(2, int)) == 2
+        with pytest.raises(ImportError, match="needs torch 2.6"):
+            so.scatter_sum(torch.ones(2), torch.arange(2))
+    """
+    run_python(program)
 
 
 def test_a_producer_from_before_dlpack_1():

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import pickle
+import re
 import weakref
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from torch_geometric.utils import to_torch_coo_tensor, to_torch_csr_tensor
 
 from scatterops import _passing
 from scatterops._primitives.backend import Backend
-from scatterops.pyg import _cache, _hooks, _worth, accelerate, report
+from scatterops.pyg import _cache, _direct, _hooks, _worth, accelerate, report
 
 NODES, EDGES, WIDTH = 30, 200, 8
 THRESHOLD = _worth.SMALLEST_ON_CPU
@@ -225,17 +226,67 @@ def test_a_wrong_size_gets_pygs_error_and_a_wrong_model_ours():
         accelerate(nn.GCNConv)
 
 
-# What is left to PyG
+# Small graphs
+
+
+@pytest.fixture
+def direct(monkeypatch):
+    monkeypatch.setattr(_worth, "SMALLEST_ON_CPU", THRESHOLD)
+    monkeypatch.setattr(_worth, "SMALLEST_ON_CUDA", THRESHOLD)
+    return count_calls(monkeypatch, _direct, "propagate")
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIONS, ids=str)
+def test_small_graphs_get_pygs_bits(name, options, direct, fused):
+    ours, stock = twins(LAYERS[name](**options))
+    calls = [(features(), edges()), (features(), edges()[:, :0])]
+    if name in ("gcn", "graph", "lg") and not options.get("cached"):
+        calls.append((features(), edges(), torch.rand(EDGES, requires_grad=True)))
+    if name not in ("gcn", "lg"):
+        calls.append(((features(), features(12)), edges(NODES, 12)))
+    for call in calls:
+        found, expected = results(ours, *call), results(stock, *call)
+        assert torch.equal(found[0], expected[0])
+        assert_close(found[1], expected[1], atol=1e-6, rtol=1e-6)
+    assert (len(direct), len(fused)) == (len(calls), 0)
 
 
 @every_layer
-def test_small_graphs_are_left_to_pyg(name, monkeypatch, fused):
-    monkeypatch.setattr(_worth, "SMALLEST_ON_CPU", THRESHOLD)
-    ours, stock = twins(LAYERS[name]())
-    assert_alike(ours, stock, features(), edges())
-    assert not fused
-    ours(features(), torch.randint(NODES, (2, THRESHOLD // WIDTH)))
-    assert len(fused) == 1
+def test_the_size_decides_the_route(name, torch_device, direct, fused):
+    ours, stock = twins(LAYERS[name]().to(torch_device))
+    x = features(device=torch_device)
+    assert_alike(ours, stock, x, edges(device=torch_device))
+    ours(x, torch.randint(NODES, (2, THRESHOLD // WIDTH), device=torch_device))
+    assert (len(direct), len(fused)) == (1, 1)
+
+
+@every_layer
+def test_a_small_graph_is_never_stale_and_gets_pygs_errors(name, direct):
+    ours, stock = twins(Two(name))
+    x, edge_index = features(), edges()
+    with torch.inference_mode():
+        ours(x, edge_index)
+    for source in (7, 8):
+        assert_alike(ours, stock, x, edge_index)
+        edge_index.numpy()[0, 9] = source
+    assert len(direct) == 6
+    edge_index[0, 9] = NODES
+    with pytest.raises((IndexError, RuntimeError)) as expected:
+        stock(x, edge_index)
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        ours(x, edge_index)
+
+
+@every_layer
+def test_a_small_graph_is_not_kept_alive(name, direct):
+    model, edge_index = accelerate(Two(name)), edges()
+    model(features(), edge_index)
+    watched = weakref.ref(edge_index)
+    del edge_index
+    assert watched() is None
+
+
+# What is left to PyG
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,11 @@ def test_a_cache_that_cannot_be_written(tmp_path):
 
 
 @posix_only
+def test_a_cache_folder_under_a_tilde(tmp_path):
+    run_python(PARALLEL_CALL + "check()", HOME=tmp_path, NUMBA_CACHE_DIR="~/kernels")
+    assert any((tmp_path / "kernels" / "scatterops").iterdir())
+
+
 def test_no_home_folder(tmp_path):
     program = f"import os, pwd; os.chdir({str(tmp_path)!r}); pwd.getpwuid = {{}}.__getitem__; check()"
     run_python(PARALLEL_CALL + program, NUMBA_CACHE_DIR=None, XDG_CACHE_HOME=None, HOME=None)

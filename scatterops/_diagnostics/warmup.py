@@ -117,7 +117,7 @@ def _libraries_for(devices: Sequence[str]) -> list[Library]:
 def _check_cache_is_writable() -> None:
     """Other calls go on without a cache, but here it is the whole point."""
     try:
-        cache.folder().expanduser().mkdir(parents=True, exist_ok=True)  # never a folder named "~"
+        cache.folder().expanduser().mkdir(parents=True, exist_ok=True)  # It raises for a "~" with no home.
         tempfile.TemporaryFile(dir=cache.folder()).close()
     except (OSError, RuntimeError) as error:
         raise WarmupError(f"cannot write to {cache.folder()}; set NUMBA_CACHE_DIR to another folder: {error}") from None

@@ -11,16 +11,12 @@ import numpy as np
 
 from .._kernels import indexing
 from .._kernels.buffers import HOST, Buffer, Shape
-from .._kernels.cpu import replay
-from .._kernels.cpu.device import HostDevice
+from .._kernels.cpu.replay import ReplayingDevice
 from .._kernels.device import Device
-from .._kernels.values import I32, I64
 from .._primitives.backend import Array, Backend
 from .._primitives.primitive import Primitive
 from .registry import framework_of
 from .running import run
-
-SMALL_ARRAY = 1 << 17  # items
 
 
 @functools.cache
@@ -43,10 +39,6 @@ class Framework(Backend):
 
     def view(self, array: Array) -> Buffer:
         raise NotImplementedError
-
-    def small_view(self, array: Array) -> tuple[replay.Layout, int] | None:
-        """A quicker `view` of a small contiguous array on the CPU: its shape and format, and its address."""
-        return None
 
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         raise NotImplementedError
@@ -85,7 +77,7 @@ class Framework(Backend):
 
     def open(self, array: Array, ordinal: int) -> Device:
         if ordinal == HOST:
-            return HostDevice(HOST, self.allocate)
+            return ReplayingDevice(HOST, self.allocate)
         device = cuda_module("device").CudaDevice(
             ordinal, self.allocate, self.stream_of(array), self.reproducible, self.pools_captures
         )
@@ -107,18 +99,12 @@ class Framework(Backend):
             device.close()
 
     def end_of(self, index: Array, last_only: bool = False) -> Any:
-        small = None if last_only else framework_of(index).small_view(index)
-        if small and small[0][1] in (I32, I64) and 0 not in index.shape:
-            return int(index.max())
-
         def read(device: Device, buffer: Buffer) -> int:
             if not buffer.size:
                 return -1
-            strides = buffer.strides
-            shape = [length if stride else 1 for length, stride in zip(buffer.shape, strides, strict=True)]
             if last_only:
-                return device.largest(buffer.restride(shape[:-1], strides[:-1], (shape[-1] - 1) * strides[-1]))
-            return device.largest(buffer.restride(shape, strides))
+                buffer = buffer.last_column()
+            return device.largest(buffer.without_repeats())
 
         return self._read(index, read)
 
@@ -127,8 +113,8 @@ class Framework(Backend):
 
     def is_ascending(self, index: Array) -> bool:
         keys = self.view(index).as_numpy()
-        # Most unsorted indices show it in their first entries.
-        return all((part[1:] >= part[:-1]).all() for part in (keys[:64], keys))
+        first = keys[:32].tolist()  # Most unsorted indices show it here.
+        return first == sorted(first) and bool((keys[1:] >= keys[:-1]).all())
 
     def is_capturing(self, array: Array) -> bool:
         return self._read(array, lambda device, _: device.is_capturing())

@@ -11,7 +11,7 @@ import numpy as np
 from .._kernels.buffers import HOST, Buffer, Shape
 from .._kernels.formats import FP8_LARGEST, ITEM_SIZE
 from .._primitives.backend import Array
-from .base import SMALL_ARRAY, Framework
+from .base import Framework
 from .registry import FRAMEWORKS, framework_named
 
 ALIGNMENT = 64  # a cache line, and what JAX needs to adopt a buffer
@@ -56,11 +56,6 @@ class NumPy(Framework):
         flags = array.flags
         steps = None if flags.c_contiguous else array.strides
         return Buffer(array.ctypes.data, array.shape, steps, name_of(array.dtype), HOST, array, flags.writeable)
-
-    def small_view(self, array: Array) -> Any:
-        if array.size > SMALL_ARRAY or not (array.flags.c_contiguous and array.dtype.isnative):
-            return None
-        return (array.shape, name_of(array.dtype)), array.ctypes.data
 
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         array = np.empty(shape, dtype_named(format))

@@ -1,19 +1,18 @@
 """Splits a kernel's arguments into a signature, which is compiled in, and 64-bit words, which are passed.
 
-Integers and a table's address and strides are words; no address travels outside a table.
-Lists and named tuples are taken apart. Anything
-else, such as a string, a bool, None or a `Tile`, selects a specialisation.
+Integers and a table's address and strides are words. Lists and named tuples are taken apart.
+Anything else, such as a string, a bool, None or a `Tile`, selects a specialisation.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .formats import ITEM_SIZE
 from .tables import Table
 from .target import Tile
+from .unknowns import Unknown
 from .values import Value
 
 
@@ -21,7 +20,7 @@ def pack(arguments: Iterable[Any], words: list[int]) -> tuple[Any, ...]:
     signature: list[Any] = []
     for argument in arguments:
         kind = type(argument)
-        if kind is int:
+        if kind is int or kind is Unknown:
             words.append(argument)
             signature.append(int)
         elif kind is Table:
@@ -50,17 +49,3 @@ def unpack(signature: Iterable[Any], words: Iterator[Value]) -> list[Any]:
             kind, fields = entry[0], unpack(entry[1], words)
             arguments.append(kind(*fields) if hasattr(kind, "_fields") else fields)
     return arguments
-
-
-def address_positions(signature: Iterable[Any], first: int) -> Iterator[int]:
-    """Which words are addresses, if they are numbered from `first`."""
-
-    def in_tables(arguments: Iterable[Any]) -> Iterator[int]:
-        for argument in arguments:
-            if isinstance(argument, Table):
-                yield argument.address
-            elif isinstance(argument, (list, tuple)):
-                yield from in_tables(argument)
-
-    numbers: Iterator[Any] = itertools.count(first)
-    return in_tables(unpack(signature, numbers))

@@ -53,6 +53,10 @@ class Buffer:
             return self.steps
         return tuple(ITEM_SIZE[self.format] * math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
+    @property
+    def stored_type(self) -> np.dtype[Any]:
+        return np.dtype(FORMATS[self.format].stored if self.format in FORMATS else self.format)
+
     def restride(
         self, shape: Sequence[int], strides: Sequence[int] | None, offset: int = 0, format: str = ""
     ) -> Buffer:
@@ -73,6 +77,16 @@ class Buffer:
     def row(self, number: int) -> Buffer:
         return self.restride(self.shape[1:], self.strides[1:], number * self.strides[0])
 
+    def last_column(self) -> Buffer:
+        return self.restride(self.shape[:-1], self.strides[:-1], (self.shape[-1] - 1) * self.strides[-1])
+
+    def without_repeats(self) -> Buffer:
+        """With one entry along each axis that was expanded."""
+        if self.steps is None:
+            return self
+        shape = [length if step else 1 for length, step in zip(self.shape, self.steps, strict=True)]
+        return self.restride(shape, self.steps)
+
     def fold(self, start: int = 0, stop: int = 1, role: str = EDGE, per: str = FEATURE) -> Table | None:
         """Axes `start:stop` as rows, those before as batches and those after as features, if the strides allow."""
         shape, steps, item = self.shape, self.steps, ITEM_SIZE[self.format]
@@ -87,7 +101,7 @@ class Buffer:
 
     def as_numpy(self) -> np.ndarray:
         """The stored bits, without a copy. For device memory only its layout may be used."""
-        dtype = np.dtype(FORMATS[self.format].stored if self.format in FORMATS else self.format)
+        dtype = self.stored_type
         if not self.size:
             return np.empty(self.shape, dtype)
         interface = {

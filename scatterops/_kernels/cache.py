@@ -28,7 +28,7 @@ if hasattr(os, "register_at_fork"):
 
 def folder() -> Path:
     root = os.environ.get("NUMBA_CACHE_DIR")
-    return Path(root, "scatterops") if root else Path(user_cache_dir("scatterops", appauthor=False))
+    return Path(os.path.expanduser(root), "scatterops") if root else Path(user_cache_dir("scatterops", appauthor=False))
 
 
 @functools.cache
@@ -57,4 +57,6 @@ def cached(kernel: Callable[..., None], signature: Any, processor: Any, build: C
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(hashlib.sha256(key + payload).digest() + payload)
             draft.replace(path)
+    with contextlib.suppress(OSError):
+        draft.unlink()  # A full disk leaves it behind.
     return code

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,6 +20,19 @@ from .target import Extent, Tile
 
 Allocate = Callable[[Shape, str, int], Buffer]  # from a shape, a format and a device's ordinal
 Kernel = Callable[..., None]
+
+
+class Operation(Protocol):
+    """What a device needs to know of a primitive."""
+
+    name: str
+    lengths: tuple[int, ...]  # which options are lengths
+
+    @property
+    def outputs(self) -> Callable[..., list[tuple[Shape, str]]]: ...
+
+    @property
+    def run(self) -> Callable[..., None]: ...
 
 
 class Device(abc.ABC):
@@ -67,6 +80,12 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def from_host(self, bits: np.ndarray, out: Buffer) -> None: ...
+
+    def perform(self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any]) -> list[Buffer]:
+        """Allocates the outputs, and computes them."""
+        outs = [self.empty(shape, format) for shape, format in operation.outputs(*buffers, *options)]
+        operation.run(self, outs, *buffers, *options)
+        return outs
 
     def share(self, stream: int, keep_alive: bool = False) -> None:  # noqa: B027
         """Orders this call with the stream of an array, before and after."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
+import numpy as np
+
 from .buffers import HOST, Buffer
 from .formats import ITEM_SIZE
 
@@ -84,7 +86,8 @@ def read(producer: Any) -> Buffer:
 
 def write(buffer: Buffer, max_version: tuple[int, int] | None) -> Any:
     """NumPy makes the capsule and its deleter, without touching the memory. The type and device are then put right."""
-    capsule = buffer.as_numpy().__dlpack__(max_version=max_version)
+    version: Any = {"max_version": max_version} if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else {}
+    capsule = buffer.as_numpy().__dlpack__(**version)
     tensor, _ = _open(capsule)
     tensor.code, tensor.bits = _TYPES[buffer.format]
     if buffer.ordinal != HOST:

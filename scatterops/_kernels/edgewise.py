@@ -1,4 +1,4 @@
-"""The second primitive, for both devices: one message for each edge, written whole or summed over each head."""
+"""The second traversal, for both devices: one message for each edge, written whole or summed over each head."""
 
 from __future__ import annotations
 

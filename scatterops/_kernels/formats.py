@@ -77,6 +77,11 @@ def work_kind(name: str) -> str:
     return U64 if name == U64 else I64
 
 
+def work_format(name: str) -> str:
+    """`work_kind` for an array library's own arithmetic, which has complex numbers."""
+    return name if name in COMPLEX_PARTS else work_kind(name)
+
+
 def result_format(name: str) -> str:
     return F32 if name in FP8_LARGEST else name
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .control import Variable, Variables, repeat, search, when
-from .faults import check_offset
+from .indexing import Span, check_offsets
 from .reductions import Reduction, States
 from .tables import Table
 from .target import Extent, Tile, target
@@ -42,8 +42,7 @@ class Chunks(NamedTuple):
 
 def find_cuts(offsets: Table, chunks: Chunks, extent: Extent, check: bool) -> None:
     if check:
-        for position in target().suspects(offsets, extent.groups + 1, extent.edges + 1, ascending=True):
-            check_offset(offsets, position, position == 0, extent.edges)
+        check_offsets(offsets, Span(1, extent.edges, extent.groups, 1))
     for chunk in target().each(chunks.count + 1):
         items = offsets[0] + chunk * chunks.length
         chunks.cuts[chunk] = search(extent.groups, lambda group: offsets[group + 1] + group < items)  # noqa: B023

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
@@ -13,7 +14,8 @@ class Spec(NamedTuple):
     format: str
 
 
-class Primitive(NamedTuple):
+@dataclass
+class Primitive:
     """Takes arrays, of which all but the first may be None, and then options.
 
     Only the first output is differentiable.
@@ -24,6 +26,9 @@ class Primitive(NamedTuple):
     options: tuple[str, ...]  # as in a torch schema: "int dim"
     outputs: Callable[..., list[tuple[tuple[Any, ...], str]]]  # from specs and options to shapes and formats
     run: Callable[..., None]  # from a device, the output buffers, the input buffers and options
+
+    def __post_init__(self) -> None:
+        self.lengths = tuple(number for number, option in enumerate(self.options) if option.startswith("SymInt"))
 
 
 def resized(shape: tuple[Any, ...], dim: int, size: Any) -> tuple[Any, ...]:

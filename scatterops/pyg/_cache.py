@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._frameworks.torch import internals
+from .._frameworks.torch.tensors import KERNELS
 
 T = TypeVar("T")
 MOST_ENTRIES = 32  # A heterogeneous graph has one for each edge type.
@@ -28,7 +29,7 @@ class Derived:
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self.results:
-            with internals.outside_transforms():  # What inference mode makes could not be used in training.
+            with KERNELS.lasting():  # What inference mode makes could not be used in training.
                 self.results[key] = build()
         return self.results[key]
 

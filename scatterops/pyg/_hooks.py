@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import GATConv
 
-from . import _fused
-from ._cache import Cache, set_in_pass
+from . import _direct, _fused, _methods
+from ._cache import Cache, is_eager, set_in_pass
 from ._layers import kind_of, obstacle
 from ._worth import is_worthwhile
 
@@ -30,8 +30,10 @@ def end_pass(model: Any, inputs: Any, output: Any) -> None:
 
 
 def why_not_fused(layer: Any) -> str | None:
-    reason, kind = obstacle(layer), kind_of(layer)
-    if reason is not None or kind is None:
+    kind = kind_of(layer)
+    if kind is None:
+        return f"{type(layer).__name__} has no fused form"
+    if (reason := obstacle(layer, kind)) is not None:
         return reason
     for name in kind.hooked:
         if name != "forward" and not isinstance(layer.__dict__.get(name), Hook):
@@ -51,21 +53,20 @@ def _row_size(x: Any) -> Any:
 
 
 class Hook:
-    """Stands for one method of one layer, and runs the class's own unless the fused form applies."""
+    """Stands for one method of one layer, and runs the class's own unless ours applies."""
 
     def __init__(self, layer: Any, name: str) -> None:
         self.layer, self.name, self.cache = layer, name, Cache()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer = self.layer
-        if self._is_worthwhile(args, kwargs) and why_not_fused(layer) is None:
-            result = self._run_fused(args, kwargs)
+        layer, route = self.layer, self._route(args, kwargs)
+        if route is not None and why_not_fused(layer) is None:
+            result = self._run(route, args, kwargs)
             if result is not None:
                 return result
         return getattr(type(layer), self.name)(layer, *args, **kwargs)
 
-    def _is_worthwhile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """It comes first, since it is all that a small batch pays for."""
+    def _route(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.name == "forward":
             edge_index = args[1] if len(args) > 1 else kwargs.get("edge_index")
             # Fusing `forward` also saves the self-loops, the normalisation or the softmax, so it pays sooner.
@@ -73,25 +74,32 @@ class Hook:
         else:
             edge_index = args[0] if len(args) == 1 else None
             width = _row_size(kwargs.get("x")) if self.name == "propagate" else _width(self.layer, None)
-        return (
-            isinstance(edge_index, Tensor)
-            and edge_index.dim() == 2
-            and is_worthwhile(edge_index.shape[1] * width, edge_index)
-        )
+            if self.layer.aggr in ("min", "max"):  # So does an extreme, whose gradient is slow in torch.
+                width *= 8
+        if not isinstance(edge_index, Tensor) or edge_index.dim() != 2:
+            return None
+        if is_worthwhile(edge_index.shape[1] * width, edge_index):
+            return _fused
+        return _direct if is_eager() else None
 
-    def _run_fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, route: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = kind_of(self.layer)
         assert kind is not None
-        fused: Any
+        method: Any
         if self.name != "forward":
-            fused = _fused.propagate if self.name == "propagate" else _fused.edge_updater
+            method = _methods.propagate if self.name == "propagate" else _methods.edge_updater
         elif torch.compiler.is_compiling():  # Nothing is kept there, so PyG's own preparation is as good.
             return None
         elif type(self.layer).forward is kind.forward:
-            fused = _fused.attending_forward if kind.base is GATConv else _fused.normalizing_forward
+            method = _methods.attending_forward if kind.base is GATConv else _methods.normalizing_forward
         else:
             return None
-        return fused(self.layer, kind, self.cache, *args, **kwargs)
+        try:
+            return method(self.layer, kind, route, self.cache, *args, **kwargs)
+        except (IndexError, RuntimeError):
+            if route is _direct:  # PyG words the error of a bad index better than torch does.
+                return None
+            raise
 
     @property
     def __signature__(self) -> inspect.Signature:

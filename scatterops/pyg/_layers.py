@@ -41,12 +41,13 @@ _LAYER_HOOKS = tuple(
     for when in ("_pre", "")
 )
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_KIND_OF_CLASS = {kind.base: kind for kind in KINDS}
 
 
 def kind_of(layer: Any) -> Kind | None:
-    for kind in KINDS:
-        if isinstance(layer, kind.base):
-            return kind
+    for owner in type(layer).__mro__:
+        if owner in _KIND_OF_CLASS:
+            return _KIND_OF_CLASS[owner]
     return None
 
 
@@ -55,32 +56,39 @@ def is_pygs_own(function: Any, layer: Any, name: str) -> bool:
     if function is getattr(MessagePassing, name):
         return True
     module = getattr(function, "__module__", None)
-    return any(module == f"{owner.__module__}_{owner.__name__}_{name}" for owner in type(layer).__mro__)
+    for owner in type(layer).__mro__:  # noqa: SIM110
+        if module == f"{owner.__module__}_{owner.__name__}_{name}":
+            return True
+    return False
 
 
-def obstacle(layer: Any) -> str | None:
-    """Why the fused code would not compute what the layer does."""
-    kind = kind_of(layer)
-    if kind is None:
-        return f"{type(layer).__name__} has no fused form"
+def obstacle(layer: Any, kind: Kind) -> str | None:
+    """Why our code would not compute what the layer does.
+
+    Every call of a small batch pays for this, so it avoids generators and a module's slow attribute lookup.
+    """
+    own, fields = type(layer), layer.__dict__
     for name, method in kind.methods.items():
-        if getattr(type(layer), name) is not method or name in layer.__dict__:
+        if getattr(own, name) is not method or name in fields:
             return f"{name} is overridden"
     for name in ("propagate", "edge_updater"):
-        if not is_pygs_own(getattr(type(layer), name), layer, name):
+        if not is_pygs_own(getattr(own, name), layer, name):
             return f"{name} is overridden"
     if layer.explain:
         return "explain is set"
     if layer.decomposed_layers != 1:
         return "decomposed_layers is set"
-    if type(layer.aggr_module) not in REDUCTIONS or "forward" in layer.aggr_module.__dict__:
-        return f"its aggregation, {type(layer.aggr_module).__name__}, is not a plain sum, mean, min or max"
-    if layer.flow != "source_to_target":
+    aggregation = fields["_modules"].get("aggr_module")
+    if type(aggregation) not in REDUCTIONS or "forward" in aggregation.__dict__:
+        return f"its aggregation, {type(aggregation).__name__}, is not a plain sum, mean, min or max"
+    if fields["flow"] != "source_to_target":
         return f"flow is {layer.flow}"
-    if layer.node_dim not in (0, -kind.axes):
+    if fields["node_dim"] not in (0, -kind.axes):
         return f"node_dim is {layer.node_dim}"
-    if any(getattr(layer, name) for name in _LAYER_HOOKS):
-        return "it has message passing hooks"
-    if any(getattr(layer.aggr_module, name) for name in _MODULE_HOOKS):
-        return "its aggregation has hooks"
+    for name in _LAYER_HOOKS:
+        if fields[name]:
+            return "it has message passing hooks"
+    for name in _MODULE_HOOKS:
+        if aggregation.__dict__[name]:
+            return "its aggregation has hooks"
     return None

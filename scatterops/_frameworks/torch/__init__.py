@@ -7,8 +7,8 @@ import torch
 
 from ..._primitives.backend import Array, Backend
 from ..registry import FRAMEWORKS
-from . import internals, portable
-from .operators import DISPATCHED, EAGER
+from . import floor, internals, portable  # noqa: F401
+from .backends import DISPATCHED, EAGER
 from .tensors import Tensors
 
 

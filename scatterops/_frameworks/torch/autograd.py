@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._primitives.backend import Array
-from ..._primitives.derivatives import Rule
+from ..._primitives.derivatives import MOST_OPERANDS, Rule
 from ..._primitives.primitive import Spec
 from ..registry import framework_of
 from . import internals
@@ -24,19 +24,15 @@ def spec_of(tensor: Array) -> Spec | None:
 def _rule(ctx: Any, saved: Sequence[Array], incoming: Sequence[Array]) -> Rule:
     lead = next(tensor for tensor in incoming if tensor is not None)
     backend = framework_of(lead).backend(*incoming, *saved)
-    return ctx.rule(backend, ctx.specs, saved[: len(ctx.specs)], ctx.options, saved[len(ctx.specs) :])
+    return ctx.rule(backend, ctx.specs, saved[: ctx.arrays], ctx.options, saved[ctx.arrays :])
 
 
 class ScatterOps(internals.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, rule: type[Rule], options: Sequence[Any], run: Callable[..., Any], *arrays: Array) -> Any:
         outputs = run(arrays)
-        ctx.rule, ctx.options, ctx.specs, ctx.extras = (
-            rule,
-            options,
-            [spec_of(array) for array in arrays],
-            len(outputs) - 1,
-        )
+        ctx.rule, ctx.options, ctx.arrays, ctx.extras = rule, options, len(arrays), len(outputs) - 1
+        ctx.specs = list(map(spec_of, arrays[:MOST_OPERANDS]))
         kept_arrays, kept_outputs = list(arrays), list(outputs)
         rule.forget(kept_arrays, kept_outputs, options)
         ctx.save_for_backward(*kept_arrays, *kept_outputs)

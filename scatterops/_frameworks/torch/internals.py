@@ -1,9 +1,8 @@
-"""torch's private names, all in this file."""
+"""The private names of torch that its backends need."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ forward_mode = forward_ad._set_fwd_grad_enabled
 NoData = DataDependentOutputException
 assume = torch._check
 wrap_legacy_batch = torch._add_batch_dim
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _LEGACY_LEVELS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -102,4 +102,9 @@ def outside_transforms() -> Iterator[None]:
 def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps Dynamo out: after a graph break it would trace on into the kernels' launchers."""
     hidden = torch._disable_dynamo(function)  # Imports Dynamo, a second's work, when first called.
-    return lambda *arguments: (hidden if "torch._dynamo" in sys.modules else function)(*arguments)
+
+    def call(*arguments: Any) -> Any:
+        is_watched = torch.compiler.is_dynamo_compiling() or _frame_callback() is not None
+        return (hidden if is_watched else function)(*arguments)
+
+    return call

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._kernels.formats import COMPLEX_PARTS, FP8_LARGEST, work_kind
+from ..._kernels.formats import FP8_LARGEST, work_format
 from ..._primitives import grouped, indices, passing, quantizing
 from ..._primitives.backend import Array
 from ..._primitives.folding import SORTED
@@ -17,9 +17,9 @@ from ..._primitives.primitive import Primitive
 from . import aten_keys, decomposition
 from .aten_keys import checked_below, positions_along, with_trailing_axes
 from .autograd import spec_of
+from .backends import Dispatched
 from .decomposition import widened
-from .operators import Dispatched, as_tensor
-from .tensors import DTYPES
+from .tensors import DTYPES, as_tensor
 
 IS_ROCM = torch.version.hip is not None  # Its tensors claim to be on "cuda".
 _NATIVE_DEVICES = ("cpu", "meta") if IS_ROCM else ("cpu", "meta", "cuda")
@@ -45,7 +45,7 @@ def _keys(shape: Sequence[Any], index: Array, indptr: Array, order: Array, kind:
 
 
 def _to_work(values: Tensor, format: str) -> Tensor:
-    return values.to(DTYPES[format if format in COMPLEX_PARTS else work_kind(format)])
+    return values.to(DTYPES[work_format(format)])
 
 
 def _only_winners(values: Tensor, winners: Array, keys: Tensor, dim: int) -> Tensor:

@@ -13,7 +13,10 @@ from ..._kernels.cpu.device import advise_huge_pages
 from ..._kernels.formats import ITEM_SIZE
 from ..._primitives.backend import Array
 from ..._primitives.derivatives import Calculus
-from ..base import SMALL_ARRAY, Framework
+from ..base import Framework
+from ..compiling import traceable
+from ..dlpack import DLPackArray
+from ..registry import framework_of
 from . import internals
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
@@ -68,28 +71,18 @@ class Tensors(Framework, TorchCalculus):
         return FORMATS.get(array.dtype) or str(array.dtype)
 
     def plain(self, array: Array) -> Array:
-        return array.resolve_conj().resolve_neg() if array.is_neg() or array.is_conj() else array
+        return array.resolve_conj().resolve_neg()
 
     def view(self, array: Array) -> Buffer:
-        array = self.plain(array)
+        if array.is_neg() or array.is_conj():
+            array = self.plain(array)
         address, format = array.data_ptr(), FORMATS[array.dtype]
-        if not address and array.numel():
+        if address == array.storage_offset() * ITEM_SIZE[format] and array.numel():
             if not internals.is_lazy_zero(array):
                 raise ValueError("a tensor has no memory: its storage was freed, or it is on the meta device")
             return self.view(torch.zeros(array.shape, dtype=array.dtype, device=array.device))
         steps = None if array.is_contiguous() else tuple(step * ITEM_SIZE[format] for step in array.stride())
-        return Buffer(address, tuple(array.shape), steps, format, array.get_device(), array)
-
-    def small_view(self, array: Array) -> Any:
-        if (
-            not (array.is_cpu and array.is_contiguous())
-            or array.numel() > SMALL_ARRAY
-            or array.is_neg()
-            or array.is_conj()
-        ):
-            return None
-        address = array.data_ptr()
-        return ((array.shape, FORMATS[array.dtype]), address) if address else None
+        return Buffer(address, (*array.shape,), steps, format, array.get_device(), array)
 
     def view_for_other(self, array: Array, name: str) -> Buffer:
         if not internals.has_own_memory(array):
@@ -102,7 +95,7 @@ class Tensors(Framework, TorchCalculus):
 
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         tensor = torch.empty(
-            shape, dtype=DTYPES[format], device=_CPU if ordinal == HOST else torch.device("cuda", ordinal)
+            size=shape, dtype=DTYPES[format], device=_CPU if ordinal == HOST else torch.device("cuda", ordinal)
         )
         address = tensor.data_ptr()
         if ordinal == HOST:
@@ -137,3 +130,21 @@ class Tensors(Framework, TorchCalculus):
 
     def restore(self, bits: np.ndarray, marker: Any) -> Array:
         return torch.tensor(bits, device=marker.device)
+
+
+KERNELS = Tensors()
+
+
+def as_tensor(array: Array) -> Array:
+    """Another library's array, without a copy where torch can express its layout."""
+    if array is None or isinstance(array, torch.Tensor):
+        return array
+    if isinstance(array := traceable(array), torch.Tensor):
+        return array
+    owner = framework_of(array)
+    buffer = owner.view(array)
+    if any(step < 0 or step % DTYPES[buffer.format].itemsize for step in buffer.steps or ()):
+        buffer = owner.contiguous(array)
+    buffer = buffer.restride(buffer.shape, buffer.steps)
+    buffer.writable = True  # torch has no read-only tensors, and this one is never written.
+    return torch.from_dlpack(DLPackArray(buffer, owner.stream_of(array) if buffer.ordinal >= 0 else None))

@@ -7,7 +7,7 @@ import functools
 import mmap
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,9 @@ from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
 from . import sorting, threads, unsorted
-from .compiler import compiled, vector_bytes
+from .compiler import Compiled, compiled, vector_bytes
 from .segments import reduce_segments
-from .target import ZEROED_WORDS
+from .target import FIRST_ARGUMENT, ZEROED_WORDS
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
 CLAIMS_FOR_A_THREAD = 32
@@ -41,12 +41,9 @@ NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max
 
 
 @functools.cache
-def _job_layout(words: int) -> tuple[Any, struct.Struct]:
-    return ctypes.c_int64 * (ZEROED_WORDS + words), struct.Struct(f"{words}q")
-
-
-def is_parallel(items: int) -> bool:
-    return items >= 2 * ITEMS_FOR_A_THREAD
+def _job_layout(arguments: int) -> tuple[Any, Callable[..., None]]:
+    words = FIRST_ARGUMENT + arguments
+    return ctypes.c_int64 * words, struct.Struct(f"{words - ZEROED_WORDS}q").pack_into
 
 
 def advise_huge_pages(address: int, size: int) -> None:
@@ -82,20 +79,22 @@ def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Ti
 
 class HostDevice(Device):
     def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
-        words = [threads.YIELD_ADDRESS, 1]
-        function = compiled(kernel, pack(arguments, words))
-        job_type, layout = _job_layout(len(words))
-        if is_parallel(items) and (count := threads.thread_count()) > 1:
+        words: list[int] = []
+        self.start(compiled(kernel, pack(arguments, words)), items, words)
+
+    def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
+        job_type, write = _job_layout(len(words))
+        if items >= 2 * ITEMS_FOR_A_THREAD and (count := threads.thread_count()) > 1:
             # libgomp replaces its threads when the size of the team changes, so it is all of them or one.
             job = job_type()
-            layout.pack_into(job, 8 * ZEROED_WORDS, words[0], count * CLAIMS_FOR_A_THREAD, *words[2:])
-            threads.run(function, job, count, self.held)
+            write(job, 8 * ZEROED_WORDS, threads.YIELD_ADDRESS, count * CLAIMS_FOR_A_THREAD, *words)
+            threads.run(kernel, job, count, self.held)
             if not job[0]:
                 return
             # One thread alone finds the first fault, so that the message is the same on every run.
         job = job_type()
-        layout.pack_into(job, 8 * ZEROED_WORDS, *words)
-        function.call(job)
+        write(job, 8 * ZEROED_WORDS, threads.YIELD_ADDRESS, 1, *words)
+        kernel.call(job)
         if job[0]:
             raise_fault(job[:RECORD_WORDS])
 

@@ -1,99 +1,88 @@
-"""A small call costs mostly Python. When its shapes repeat, its launches are planned once and then replayed.
+"""A small call costs mostly Python. So a kind of call that repeats is planned once, for any lengths, and replayed.
 
-Planning runs the ordinary code on made-up addresses, each of which says which array it points into.
+Planning runs the ordinary code on `Unknown` lengths and addresses. A plan is the function that this writes down.
 """
 
 from __future__ import annotations
 
-import ctypes
-import math
-import struct
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..arguments import address_positions, pack
 from ..buffers import HOST, Buffer, Shape
-from ..device import Kernel
-from ..faults import RECORD_WORDS, raise_fault
-from ..formats import ITEM_SIZE
-from . import threads
-from .compiler import compiled
-from .device import HostDevice, is_parallel
-from .target import ZEROED_WORDS
+from ..device import Operation
+from ..unknowns import Script
+from .compiler import Compiled
+from .device import HostDevice
+from .threads import thread_count
 
-LARGEST_SCRATCH = 1 << 16
-_REGION_BITS = 48
-_SCRATCH_REGION = 0
-Layout = tuple[Shape, str]
-
-
-class _TooLarge(Exception):
-    pass
-
-
-class Plan:
-    """The arrays must be contiguous, and have the shapes and formats that it was made for."""
-
-    def __init__(
-        self, outputs: Sequence[Layout], launches: list[tuple[Any, list[int], list[int]]], scratch: int
-    ) -> None:
-        self.outputs, self.scratch = outputs, ctypes.c_int64 * (scratch // 8)
-        self.launches = []
-        for call, words, positions in launches:
-            job_type = ctypes.c_int64 * (ZEROED_WORDS + len(words))
-            template = struct.pack(f"{8 * ZEROED_WORDS}x{len(words)}q", *words)
-            addresses = [(ZEROED_WORDS + at, *divmod(words[at], 1 << _REGION_BITS)) for at in positions]
-            self.launches.append((call, job_type.from_buffer_copy, template, addresses))
-
-    def run(self, addresses: list[int]) -> None:
-        """Takes the addresses of the inputs that are present, and then of the outputs."""
-        scratch = self.scratch()
-        regions = [ctypes.addressof(scratch), *addresses]
-        for call, copy, template, pointers in self.launches:
-            job = copy(template)
-            for word, region, offset in pointers:
-                job[word] = regions[region] + offset
-            call(job)
-            if job[0]:
-                raise_fault(job[:RECORD_WORDS])
+MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
+Plan = Callable[[HostDevice, Sequence[Buffer | None], Sequence[Any]], list[Buffer] | None]
 
 
 class _Planner(HostDevice):
     def __init__(self) -> None:
-        super().__init__(HOST, self._in_scratch)
-        self.launches: list[tuple[Any, list[int], list[int]]] = []
-        self.scratch_used, self.regions = 0, _SCRATCH_REGION
+        super().__init__(HOST, self._allocate)
+        self.script = Script()
+        self.kernels: dict[str, Compiled] = {}
 
-    def _in_scratch(self, shape: Shape, format: str, ordinal: int) -> Buffer:
-        return Buffer(self.scratch(math.prod(shape) * ITEM_SIZE[format]), shape, None, format, ordinal, None)
+    def _new_name(self, expression: str) -> str:
+        name = f"m{len(self.script.late)}"
+        self.script.add(f"{name} = {expression}")
+        return name
+
+    def _address(self, expression: str) -> Any:
+        # As with real ones, no two are equal.
+        return self.script.unknown(expression, -len(self.script.late) << 48, is_late=True)
+
+    def _allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
+        name = self._new_name(f"device.empty({shape!r}, {format!r})")
+        return Buffer(self._address(f"{name}.address"), shape, None, format, HOST, name)
 
     def scratch(self, size: int) -> int:
-        address, self.scratch_used = self.scratch_used, self.scratch_used + (size + 63 & -64)
-        if self.scratch_used > LARGEST_SCRATCH:
-            raise _TooLarge
-        return address
+        return self._address(self._new_name(f"device.scratch({size!r})"))
 
-    def argument(self, shape: Shape, format: str) -> Buffer:
-        self.regions += 1
-        return Buffer(self.regions << _REGION_BITS, shape, None, format, HOST, None)
+    def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
+        name = f"kernel{len(self.kernels)}"
+        self.kernels[name] = kernel
+        self.script.add(f"device.start({name}, {items!r}, {tuple(words)!r})")
 
-    def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
-        if is_parallel(items):
-            raise _TooLarge
-        words = [threads.YIELD_ADDRESS, 1]
-        first, signature = len(words), pack(arguments, words)
-        self.launches.append((compiled(kernel, signature).call, words, list(address_positions(signature, first))))
+    def stand_in(self, buffer: Buffer, name: str) -> Buffer:
+        length: Any = [self.script.unknown(f"{name}.shape[0]", length) for length in buffer.shape[:1]]
+        address: Any = self.script.unknown(f"{name}.address", buffer.address)
+        return Buffer(address, (*length, *buffer.shape[1:]), buffer.steps, buffer.format, HOST, None)
+
+    def plan(self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any]) -> Plan:
+        buffers = [buffer and self.stand_in(buffer, f"buffers[{number}]") for number, buffer in enumerate(buffers)]
+        options = list(options)
+        for number in operation.lengths:
+            options[number] = self.script.unknown(f"options[{number}]", options[number])
+        outs = self.perform(operation, buffers, options)
+        self.script.add(f"return [{', '.join(out.owner for out in outs)}]")
+        return self.script.function("device, buffers, options", self.kernels)
 
 
-def plan(
-    outputs_of: Callable[..., Any], run: Callable[..., None], inputs: Sequence[Layout | None], options: Sequence[Any]
-) -> Plan | None:
-    """None for a call that needs threads or much memory, where a plan would save nothing."""
-    planner = _Planner()
-    buffers = [layout and planner.argument(tuple(layout[0]), layout[1]) for layout in inputs]
-    outputs = outputs_of(*buffers, *options)
-    try:
-        run(planner, [planner.argument(*layout) for layout in outputs], *buffers, *options)
-    except _TooLarge:
-        return None
-    return Plan(outputs, planner.launches, planner.scratch_used)
+@functools.lru_cache(maxsize=512)
+def _plans_for(*kind: Any) -> list[Plan]:
+    return []
+
+
+def _no_plan(*_: Any) -> None:
+    """Marks a kind of call that has been seen once. One that never repeats is not worth planning."""
+
+
+class ReplayingDevice(HostDevice):
+    def perform(self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any]) -> list[Buffer]:
+        kind = list(options)
+        for number in operation.lengths:
+            kind[number] = None
+        for buffer in buffers:
+            kind.append(buffer and (len(buffer.shape), buffer.shape[1:], buffer.steps, buffer.format))
+        plans = _plans_for(operation.name, thread_count(), *kind)
+        for plan in plans:
+            outs = plan(self, buffers, options)
+            if outs is not None:
+                return outs
+        if len(plans) <= MOST_PLANS:
+            plans.insert(0, _Planner().plan(operation, buffers, options) if plans else _no_plan)
+        return super().perform(operation, buffers, options)

@@ -15,7 +15,7 @@ from .. import merge_path
 from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Allocate, Device, Kernel
-from ..formats import FORMATS, ITEM_SIZE, position_format
+from ..formats import ITEM_SIZE, position_format
 from ..reducers import REDUCERS, Extreme
 from ..reductions import Reduction, Segments, States
 from ..tables import FEATURE, Table
@@ -213,7 +213,7 @@ class CudaDevice(Device):
         return int(self.to_host(ranked)[0]) - (0 if index.format == U64 else 2**63)
 
     def to_host(self, buffer: Buffer) -> np.ndarray:
-        bits = np.empty(buffer.shape, FORMATS[buffer.format].stored)
+        bits = np.empty(buffer.shape, buffer.stored_type)
         if bits.size:
             dense = buffer if buffer.steps is None else self.contiguous(buffer)
             checked(driver.cuMemcpyDtoHAsync(bits.ctypes.data, dense.address, bits.nbytes, self.stream))

@@ -12,9 +12,9 @@ from ..grouped import GATHER, QUANTILE, REDUCE, SOFTMAX
 from ..passing import EDGE_DOT, PROPAGATE
 from .grouped import GatherRule, QuantileRule, ReduceRule, SoftmaxRule
 from .passing import EdgeDotRule, PropagateRule
-from .rule import Calculus, Rule
+from .rule import MOST_OPERANDS, Calculus, Rule
 
-__all__ = ["Calculus", "Rule", "rule_for"]
+__all__ = ["MOST_OPERANDS", "Calculus", "Rule", "rule_for"]
 
 _RULES: dict[str, type[Rule]] = {
     REDUCE.name: ReduceRule,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._kernels.formats import result_format
+from ..._kernels.formats import result_format, work_format
 from ..backend import Array, Grouping
 from ..grouped import SOFTMAX_GRADIENT
-from .rule import Rule, add_present, work_format
+from .rule import Rule, add_present
 
 
 class _GroupedRule(Rule):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._kernels.formats import COMPLEX_PARTS, work_kind
 from ..backend import Array, Backend
 from ..primitive import Spec
+
+MOST_OPERANDS = 3  # The arrays after these hold indices, and a rule needs no spec of them.
 
 
 class Calculus(Backend):
@@ -25,10 +26,6 @@ class Calculus(Backend):
 def add_present(*terms: Array) -> Array:
     present = [term for term in terms if term is not None]
     return sum(present[1:], present[0]) if present else None
-
-
-def work_format(format: str) -> str:
-    return format if format in COMPLEX_PARTS else work_kind(format)
 
 
 class Rule:

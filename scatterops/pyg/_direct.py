@@ -1,0 +1,80 @@
+"""The route of small graphs, where a sort would cost more than it saves.
+
+It runs PyG's own operations and so gives its bits. It saves the Python around them, and prepares the edges once
+for all layers.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch_geometric import utils
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+from ._cache import Cache
+
+PYGS_EPSILON = 1e-16
+
+
+class Ends(NamedTuple):
+    sources: Tensor
+    targets: Tensor
+    size: int  # the number of target nodes
+
+
+def _ends(edge_index: Tensor, size: int) -> Ends:
+    sources, targets = edge_index.unbind()
+    return Ends(sources, targets, size)
+
+
+def plain(cache: Cache, edge_index: Tensor, sizes: tuple[int, int]) -> Ends:
+    return _ends(edge_index, sizes[1])
+
+
+def looped(cache: Cache, edge_index: Tensor, sizes: tuple[int, int], keeps_order: bool) -> Ends:
+    def build() -> Ends:
+        return _ends(utils.add_self_loops(utils.remove_self_loops(edge_index)[0], num_nodes=min(sizes))[0], sizes[1])
+
+    return cache.find(edge_index).get(("looped ends", sizes), build)
+
+
+def normalized(
+    cache: Cache, edge_index: Tensor, weight: Tensor | None, x: Tensor, adds_loops: bool, improved: bool
+) -> tuple[Ends, Tensor]:
+    def build() -> tuple[Ends, Tensor]:
+        edges, shares = gcn_norm(edge_index, weight, x.shape[0], improved, adds_loops, dtype=x.dtype)
+        # What is kept must not be a view of the caller's tensor, which would then never die.
+        return _ends(edges if adds_loops else edges.clone(), x.shape[0]), shares
+
+    if weight is not None:
+        return build()
+    return cache.find(edge_index).get(("normalized ends", x.shape[0], adds_loops, improved, x.dtype), build)
+
+
+def at_sources(values: Tensor, ends: Ends) -> Tensor:
+    return values.index_select(0, ends.sources)
+
+
+def at_targets(values: Tensor, ends: Ends) -> Tensor:
+    return values.index_select(0, ends.targets)
+
+
+def _reduce(messages: Tensor, ends: Ends, reduce: str) -> Tensor:
+    if reduce == "mean":
+        return utils.scatter(messages, ends.targets, 0, ends.size, reduce)
+    shape = messages.shape
+    out, index = messages.new_zeros(ends.size, *shape[1:]), ends.targets.view(-1, *[1] * (len(shape) - 1)).expand(shape)
+    if reduce == "sum":
+        return out.scatter_add_(0, index, messages)
+    return out.scatter_reduce_(0, index, messages, f"a{reduce}", include_self=False)
+
+
+def softmax(scores: Tensor, ends: Ends) -> Tensor:
+    powers = (scores - at_targets(_reduce(scores.detach(), ends, "max"), ends)).exp()
+    return powers / at_targets(_reduce(powers, ends, "sum") + PYGS_EPSILON, ends)
+
+
+def propagate(x: Tensor, ends: Ends, weight: Tensor | None, reduce: str) -> Tensor:
+    messages = x.index_select(0, ends.sources)
+    return _reduce(messages if weight is None else weight.unsqueeze(-1) * messages, ends, reduce)

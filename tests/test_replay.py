@@ -1,0 +1,61 @@
+"""A plan made for one length must give, at any other, exactly what the ordinary code gives."""
+
+import numpy as np
+import pytest
+
+import scatterops as so
+from scatterops._kernels.cpu import replay
+from scatterops._kernels.unknowns import Script
+
+LENGTHS = [(5, 3), (7, 2), (0, 4), (1, 1), (0, 0), (17, 40), (300, 9), (3000, 1), (70_000, 500), (90_000, 30_000)] * 2
+
+
+def calls_on(edges, nodes, row):
+    rng = np.random.default_rng(edges)
+    src, x = (rng.standard_normal((length, *row)).astype(np.float32) for length in (edges, nodes))
+    ends = rng.integers(0, max(nodes, 1), (2, edges))
+    index, indptr = ends[1], np.searchsorted(np.sort(ends[1]), np.arange(nodes + 1))
+    expanded = np.broadcast_to(index.reshape(-1, *[1] * len(row)), src.shape)
+    return [
+        so.scatter_sum(src, expanded, 0, dim_size=nodes),
+        *so.scatter_max(src, index, 0, dim_size=nodes),
+        so.segment_mean_coo(src, np.sort(index), dim_size=nodes),
+        so.segment_csr(src, indptr),
+        so.gather_csr(x, indptr),
+        so.scatter_softmax(src, so.Groups(index, nodes), 0),
+        so.scatter_median(src, index, 0, nodes),
+        so.propagate(x, so.Graph(ends, nodes), src),
+        so.edge_dot(x, x, ends),
+    ]
+
+
+@pytest.mark.parametrize("row", [(), (24,)])
+def test_plans_hold_at_every_length(row, monkeypatch):
+    replayed = [calls_on(*lengths, row) for lengths in LENGTHS]
+    monkeypatch.setattr(replay, "_plans_for", lambda *kind: [])
+    for lengths, found in zip(LENGTHS, replayed, strict=True):
+        for result, expected in zip(found, calls_on(*lengths, row), strict=True):
+            np.testing.assert_array_equal(result, expected, strict=True)
+
+
+def test_one_plan_serves_batches_of_changing_length(monkeypatch):
+    replay._plans_for.cache_clear()
+    planned, plan = [], replay._Planner.plan
+    monkeypatch.setattr(replay._Planner, "plan", lambda *call: planned.append(1) or plan(*call))
+    for edges in range(100, 140):
+        assert so.scatter_sum(np.ones((edges, 8)), np.arange(edges) // 4, 0).sum() == 8 * edges
+    assert len(planned) == 1
+    with pytest.raises(IndexError, match="has 24 at position 96"):
+        so.scatter_sum(np.ones((100, 8)), np.arange(100) // 4, 0, dim_size=24)
+
+
+def test_every_look_at_an_unknown_leaves_a_guard():
+    def replayed(function):
+        script = Script()
+        script.add(f"return {function(script.unknown('n', 6))!r}")
+        return [script.function("n", {})(n) for n in (6, 9, 0)]
+
+    assert replayed(lambda n: -(-n // 4) * 2 + 1) == [5, 7, 1]
+    assert replayed(lambda n: max(n, 2)) == [6, 9, None]
+    assert replayed(lambda n: 18 // n if n else 0) == [3, 2, None]
+    assert replayed(lambda n: len(range(n))) == replayed(lambda n: {6: 6}[n]) == [6, None, None]
