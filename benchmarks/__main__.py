@@ -82,7 +82,10 @@ def main() -> None:
         for job in progress:
             progress.set_postfix_str(label(job), refresh=False)
             try:
-                results += job[0](*job[1:])
+                for result in job[0](*job[1:]):
+                    results.append(result)
+                    if result.misses:
+                        progress.write(f"MISSED {report.one_line(result)}", file=sys.stderr)
             except Exception as error:  # One peer that fails must not cost the whole run.
                 failures.append(f"{label(job)}: {error!r}")
                 progress.write(f"FAILED {failures[-1]}", file=sys.stderr)

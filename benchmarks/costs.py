@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -41,11 +42,11 @@ def small_calls(device: str) -> Iterator[Cost]:
         "segment_coo": lambda: so.segment_coo(src, index, dim_size=16),
         "segment_csr": lambda: so.segment_csr(src, indptr),
     }
-    rounds = [{name: timeit.timeit(call, number=500) / 500e-6 for name, call in calls.items()} for _ in range(9)]
-    micros = {name: statistics.median(times[name] for times in rounds) for name in calls}
-    native = min(micros.pop("index_add_"), micros.pop("scatter_add_"))
-    for name, own in micros.items():
-        yield Cost(f"`{name}` on 64 x 8: {own:.1f} us over the native {native:.1f} us", own / native, 5, "x")
+    rounds = [{name: timeit.timeit(call, number=50) / 50e-6 for name, call in calls.items()} for _ in range(101)]
+    for name in ("scatter", "segment_coo", "segment_csr"):
+        own = statistics.median(times[name] for times in rounds)
+        ratio = statistics.median(times[name] / min(times["index_add_"], times["scatter_add_"]) for times in rounds)
+        yield Cost(f"`{name}` on 64 x 8, {own:.1f} us, over the native call", ratio, 5, "x")
 
 
 def _seconds_in_new_process(setup: str, statement: str, cache: str) -> float:
@@ -58,6 +59,7 @@ def _seconds_in_new_process(setup: str, statement: str, cache: str) -> float:
 
 def start_up(device: str) -> Iterator[Cost]:
     setup = f"import torch, scatterops; x = torch.ones(100000, 64, device='{device}'); i = x[:, 0].long()"
+    compileall.compile_dir(so.__path__[0], quiet=1)  # As pip does, when it installs the package.
     with tempfile.TemporaryDirectory() as cache:
         imports = [_seconds_in_new_process("import numba", "import scatterops", cache) for _ in range(3)]
         yield Cost("`import scatterops` after `import numba`", statistics.median(imports), 0.1, "s")

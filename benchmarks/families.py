@@ -9,7 +9,8 @@ import torch
 
 import scatterops as so
 
-from . import graphs, peers
+from . import graphs, limit, peers
+from .limit import LIMIT
 from .peers import TORCH_SCATTERS
 from .timing import Row, all_agree, bandwidth, race, sample
 
@@ -77,9 +78,16 @@ def run(
         entered = {peer: whole(call) for peer, call in (others | by_offsets).items() if (peer, *cell) not in _outrun}
         expected = _float64(src, index, graph.nodes, reduce, upstream)
         contestants = {call: whole(function) for call, function in ours.items()}
-        # A shared machine's bandwidth drifts, so a plain read of the same array runs in the same race.
-        reader = {READ: src.view(-1).view(torch.float32).sum} if device == "cpu" and src.nbytes >= BEYOND_CACHE else {}
-        times, wrong = race(contestants, entered, device, all_agree(expected, drift), TORCH_SCATTERS, reader)
+        # A shared machine's bandwidth drifts, so the pacers run in the same race.
+        pacers = {}
+        if device == "cpu" and width >= 24:
+            # An unsorted index reads `src` in group order, and its gradient reads `upstream` in the caller's.
+            orders = (None, None) if ours is in_order else (graph.order, index)
+            reads = [limit.read(src, orders[0]), limit.read(upstream, orders[1])][: 1 + backward]
+            pacers[LIMIT] = limit.moving(reads, [upstream, src][: 1 + backward])
+        if device == "cpu" and src.nbytes >= BEYOND_CACHE and ours is in_order and not backward:
+            pacers[READ] = limit.read(src)
+        times, wrong = race(contestants, entered, device, all_agree(expected, drift), TORCH_SCATTERS, pacers)
         if name == graphs.NAMES[0]:
             best = min(times[peer] for peer in TORCH_SCATTERS if peer in times)
             _outrun.update((peer, *cell) for peer in entered if times[peer] > 2 * best and width > 8)
@@ -89,12 +97,12 @@ def run(
             met = {peer: times[peer] for peer in entered if call == "segment_csr" or peer in others}
             keys = graph.indptr if call == "segment_csr" else index
             moved = (src.nbytes + upstream.nbytes + keys.nbytes) * (1 + backward)
-            limit = src.nbytes / times[READ] if reader else bandwidth(device) if device == "cuda" else None
-            fraction = limit and moved / times[call] / limit
+            peak = src.nbytes / times[READ] if READ in pacers else bandwidth(device) if device == "cuda" else None
+            shares = peak and moved / times[call] / peak, times[LIMIT] / times[call] if LIMIT in pacers else None
             facts = call, name, width, str(dtype).removeprefix("torch."), reduce, backward, times[call]
             rivals = (*TORCH_SCATTERS, "segment_reduce")
-            yield Row(*facts, met, wrong, rivals, _target(call, width, device), fraction)
+            yield Row(*facts, met, wrong, rivals, _target(call, width, device), *shares)
             if "embedding_bag" in met and reduce == "sum" and width >= 24 and device == "cpu":
                 yield Row(
-                    "segment_csr vs bag", *facts[1:], {"embedding_bag": met["embedding_bag"]}, wrong, (), 0.9, fraction
+                    "segment_csr vs bag", *facts[1:], {"embedding_bag": met["embedding_bag"]}, wrong, (), 0.9, *shares
                 )

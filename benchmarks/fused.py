@@ -11,7 +11,8 @@ from torch_geometric.utils import softmax
 
 import scatterops as so
 
-from . import graphs
+from . import graphs, limit
+from .limit import LIMIT
 from .timing import Row, all_agree, race, sample
 
 
@@ -22,11 +23,15 @@ def _with_gradients(function: Any, inputs: list[torch.Tensor], upstream: torch.T
     return lambda: [result := function(*leaves), *torch.autograd.grad(result, leaves, upstream)]
 
 
-def _row(facts: tuple[Any, ...], ours: Any, peers: Any, expected: Any, device: str, target: float) -> Row:
-    times, wrong = race({"ours": ours}, peers, device, all_agree(expected))
+def _row(
+    facts: tuple[Any, ...], ours: Any, peers: Any, expected: Any, device: str, target: float, moving: Any = None
+) -> Row:
+    times, wrong = race({"ours": ours}, peers, device, all_agree(expected), pacers=moving and {LIMIT: moving})
     call, graph, width, dtype, *rest = facts
+    own = times.pop("ours")
+    of_limit = moving and times.pop(LIMIT) / own
     return Row(
-        call, graph, width, str(dtype).removeprefix("torch."), *rest, times.pop("ours"), times, wrong, (), target
+        call, graph, width, str(dtype).removeprefix("torch."), *rest, own, times, wrong, (), target, None, of_limit
     )
 
 
@@ -50,7 +55,11 @@ def propagate(name: str, edges: int, width: int, dtype: torch.dtype, backward: b
     ours = _with_gradients(lambda x: so.propagate(x, graph, weight), [x], upstream)
     expected = [_weighted_sum(x, weight, sources, targets), _weighted_sum(x, weight, targets, sources)]
     target = 1.3 if device == "cuda" else 2.5 if width >= 24 else 1
-    yield _row(("propagate", name, width, dtype, "sum", backward), ours, peers, expected, device, target)
+    moving = None
+    if device == "cpu" and width >= 24:
+        orders = [sources, targets[sources.argsort()]] if backward else [sources]
+        moving = limit.moving([limit.read(x, order) for order in orders], [x] * len(orders))
+    yield _row(("propagate", name, width, dtype, "sum", backward), ours, peers, expected, device, target, moving)
 
 
 def attention(name: str, edges: int, dtype: torch.dtype, backward: bool, device: str) -> Iterator[Row]:

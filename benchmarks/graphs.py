@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     targets: torch.Tensor  # in random order
     ascending: torch.Tensor
     indptr: torch.Tensor
+    order: torch.Tensor  # of the edges, by target
 
     @property
     def edges(self) -> int:
@@ -41,7 +42,7 @@ def make(name: str, edges: int, device: str) -> Workload:
     targets = _targets(name, edges // 10, edges, rng)
     nodes = max(edges // 10, int(targets.max()) + 1)
     indptr = np.concatenate([[0], np.bincount(targets, minlength=nodes).cumsum()])
-    arrays = rng.integers(0, nodes, edges), targets, np.sort(targets), indptr
+    arrays = rng.integers(0, nodes, edges), targets, np.sort(targets), indptr, np.argsort(targets, kind="stable")
     return Workload(nodes, *(torch.from_numpy(array).to(device) for array in arrays))
 
 

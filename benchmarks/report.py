@@ -33,6 +33,13 @@ def describe(row: Row) -> str:
     )
 
 
+def one_line(result: Row | Cost) -> str:
+    if isinstance(result, Cost):
+        return f"{result.what}: {result.value:.3g} {result.unit}"
+    share = f", {result.of_limit:.0%} of the memory limit" if result.of_limit else ""
+    return f"{result.call}, {describe(result)}: {result.ours * 1e3:.2f} ms, {_peer(result, result.rivals)}{share}"
+
+
 def rows_table(rows: Sequence[Row]) -> str:
     header = (
         "Call",
@@ -42,6 +49,7 @@ def rows_table(rows: Sequence[Row]) -> str:
         "Target",
         "Against the fastest peer",
         "Of bandwidth",
+        "Of the memory limit",
         "",
     )
     lines = (
@@ -52,7 +60,7 @@ def rows_table(rows: Sequence[Row]) -> str:
             _peer(row, row.rivals),
             f"{row.target}x{' MISSED' * row.misses}",
             _peer(row),
-            f"{row.of_bandwidth:.0%}" if row.of_bandwidth else "",
+            *(f"{share:.0%}" if share else "" for share in (row.of_bandwidth, row.of_limit)),
             row.note,
         )
         for row in rows

@@ -31,6 +31,7 @@ class Row:
     rivals: tuple[str, ...] = ()  # the peers that the target names; all, if empty
     target: float | None = None
     of_bandwidth: float | None = None
+    of_limit: float | None = None  # our speed over that of only moving the call's bytes
     note: str = ""
 
     def fastest(self, among: tuple[str, ...] = ()) -> str:
@@ -61,6 +62,7 @@ def race(
     is_right: Callable[[Any], bool],
     rivals: tuple[str, ...] = (),
     pacers: Contestants | None = None,
+    seconds: float = SECONDS_FOR_ROUNDS,
 ) -> tuple[dict[str, float], list[str]]:
     """The best time of each, interleaved, and the peers whose result is wrong. A wrong result of ours is an error."""
     for name, function in ours.items():
@@ -73,7 +75,7 @@ def race(
         del result
 
     def best_of_kind(name: str) -> float:
-        return min(seconds for other, seconds in first.items() if name not in rivals or other in rivals)
+        return min(taken for other, taken in first.items() if name not in rivals or other in rivals)
 
     # A first call may compile or load, which a short time cannot absorb.
     running = (
@@ -82,7 +84,7 @@ def race(
         | {name: peers[name] for name in peers if first[name] < HOPELESS * best_of_kind(name) + 0.02}
     )
     samples: dict[str, list[float]] = {name: [first[name]] if name in first else [] for name in running}
-    deadline = time.perf_counter() + SECONDS_FOR_ROUNDS
+    deadline = time.perf_counter() + seconds
     for turn in range(MOST_ROUNDS):
         if turn >= FEWEST_ROUNDS and time.perf_counter() > deadline:
             break

@@ -30,11 +30,10 @@ for graph in ("power_law", "hub"):
             softmax=lambda: so.scatter_softmax(src, groups, 0),
             propagate=lambda: so.propagate(x, shuffled),
             weighted=lambda: so.propagate(x, csr, weight),
+            permuted=lambda: so.propagate(x, shuffled, weight),
             edge_dot=lambda: so.edge_dot(x, x, shuffled),
             gather=lambda: so.gather(x, groups, 0),
         )
-        if dtype.itemsize == 4:  # A 2-byte weight in the caller's order uses too little of its sector for 90%.
-            calls["permuted"] = lambda: so.propagate(x, shuffled, weight)
         for name, call in calls.items():
             so.synchronize()
             print("CALL", name, graph, dtype.itemsize, file=sys.stderr, flush=True)
@@ -50,7 +49,7 @@ def number(pattern, text):
 
 def test_counts_at_width_64():
     calls = [call for call in run_python(COUNTED, EMUGPU_STATS=1).split("CALL ")[1:] if not call.startswith("setup")]
-    assert len(calls) == 34
+    assert len(calls) == 36
     for call in calls:
         name, _, item = call.split()[:3]
         launches = call.split("counts (not timing) for ")[1:]
@@ -61,7 +60,8 @@ def test_counts_at_width_64():
         loads = re.search("global loads: .*", main)[0]
         rows = 2 if name == "edge_dot" else 1  # It has a row at each end.
         assert number(r"128-bit x(\d+)", loads) * 16 == rows * EDGES * 64 * int(item), call
-        assert number(r"(\d+)% of sector bytes", loads) >= 90, call
+        # A 2-byte weight in the caller's order has a sector to itself: 138 of an edge's 168 bytes is the most, 82%.
+        assert number(r"(\d+)% of sector bytes", loads) >= (81 if (name, item) == ("permuted", "2") else 90), call
         assert number(r"\(([\d.]+)x the mean\)", main) <= 4, call
         assert "global atomics" not in call
         assert all("spills of 0 bytes stored" in launch for launch in launches), call

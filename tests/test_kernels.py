@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import scatterops as so
+from scatterops._kernels.cpu import device as host
+from scatterops._kernels.cpu import replay
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
@@ -60,6 +62,16 @@ def test_every_tiling_of_a_row(device, width):
     reference.assert_matches(device.read(out), start + expected_of("sum", src, index, 300)[0], src.dtype, magnitude=300)
 
 
+@pytest.mark.parametrize("width", [130, 260])
+def test_long_scattered_rows_are_taken_in_order(width):
+    """Several are read at once, and a tie must still go to the first."""
+    index, src = GRAPHS["power_law"](4000, 300), features((4000, width)).round()
+    for found, expected in zip(
+        so.scatter_max(src, index, 0, dim_size=300), expected_of("max", src, index, 300), strict=True
+    ):
+        np.testing.assert_array_equal(found, expected)
+
+
 @pytest.mark.parametrize("width", [1, 8])
 @pytest.mark.parametrize("name", ["mean", "var", "logsumexp", "median"])
 def test_statistics_of_hubs(device, name, width):
@@ -77,6 +89,41 @@ def test_the_sort_is_stable(device, size):
     np.testing.assert_array_equal(
         device.read(groups._order if groups._order is not None else positions), np.argsort(index, kind="stable")
     )
+
+
+@pytest.mark.parametrize("size", [256, 511, 512, 70_000])
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_the_two_level_sort_of_the_cpu(graph, size, monkeypatch):
+    monkeypatch.setattr(host, "WORTH_PARTITIONING", 0)
+    monkeypatch.setattr(replay, "_plans_for", lambda *kind: [])
+    index = GRAPHS[graph](70_000, size)
+    groups = so.Groups(index, size)
+    np.testing.assert_array_equal(groups.counts, np.bincount(index, minlength=size))
+    np.testing.assert_array_equal(groups._order, np.argsort(index, kind="stable"))
+    index[60_000] = size
+    with pytest.raises(IndexError, match="position 60000"):
+        so.scatter_median(np.ones(70_000), index, dim_size=size)
+
+
+def test_a_sort_of_millions_of_edges():
+    index = GRAPHS["power_law"](host.WORTH_PARTITIONING + 5, 300_000)
+    for _ in range(3):  # The third is replayed.
+        np.testing.assert_array_equal(so.Groups(index)._order, np.argsort(index, kind="stable"))
+
+
+@pytest.mark.parametrize("longest", [4, 6, 20, 40])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16])
+def test_a_column_of_short_groups(longest, dtype):
+    """Blocks of them are finished together, with ties, empty groups, longer ones and a neighbour's NaN in the lanes."""
+    rng = np.random.default_rng(0)
+    counts = rng.integers(0, longest + 1, 3000)
+    index, indptr = np.repeat(np.arange(3000), counts), np.concatenate([[0], counts.cumsum()])
+    src = rng.choice([-2, 0, 1, 3, np.inf, np.nan], len(index), p=[0.3, 0.3, 0.2, 0.18, 0.01, 0.01]).astype(dtype)
+    for name in ("sum", "mean", "max"):
+        expected, arg = expected_of(name, src, index, 3000)
+        for values in (src, np.stack([src, src], axis=1)[:, 0]):
+            reference.assert_matches(so.segment_csr(values, indptr, reduce=name), expected, src.dtype, magnitude=10)
+    np.testing.assert_array_equal(so.segment_max_csr(src, indptr)[1], arg)
 
 
 def test_a_hub_of_many_chunks_is_merged_by_every_level_of_the_tree(device):

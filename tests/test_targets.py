@@ -4,7 +4,7 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from scatterops._kernels.cpu import compiler, device
+from scatterops._kernels.cpu import compiler, device, replay
 
 from .specialisations import call_every_kernel, launches_on_cuda
 
@@ -22,6 +22,7 @@ def test_the_cpu_kernels_build_for(monkeypatch, triple, cpu, features, instructi
     monkeypatch.setattr(device, "compiled", lambda *key: (launches.add(key), compiled(*key))[1])
     monkeypatch.setattr(device, "vector_bytes", lambda: 64 if "avx512" in features else 32)
     monkeypatch.setattr(device, "_tile", device._tile.__wrapped__)
+    monkeypatch.setattr(replay, "_plans_for", lambda *kind: [])
     call_every_kernel()
     module = ir.Module()
     for number, (kernel, signature) in enumerate(launches):

@@ -81,13 +81,19 @@ def loop(start: Any, stop: Any, step: Any = 1, kind: str = I64) -> Iterator[Valu
         counter.add(step)
 
 
+def runs(start: Any, stop: Value, length: int) -> Iterator[list[Value]]:
+    """Like `loop`, over lists of `length` numbers, a power of two, and then over lists of one."""
+    rest = stop - ((stop - start) & (length - 1))
+    for first in loop(start, rest, length):
+        yield [first + ahead for ahead in range(length)]
+    if length > 1:
+        yield from ([number] for number in loop(rest, stop))
+
+
 def unrolled(start: Any, stop: Value, times: int) -> Iterator[Value]:
     """Like `loop`, with the body emitted several times."""
-    rest = stop - ((stop - start) & (times - 1))
-    for first in loop(start, rest, times):
-        yield from (first + ahead for ahead in range(times))
-    if times > 1:
-        yield from loop(rest, stop)
+    for run in runs(start, stop, times):
+        yield from run
 
 
 def search(count: Value, is_before: Callable[[Value], Value]) -> Value:

@@ -100,6 +100,13 @@ class Device(abc.ABC):
     def is_aligned(self, buffer: Buffer) -> bool:
         return True
 
+    def divides_by_group(self, extent: Extent, format: str) -> bool:
+        """Whether a mean's gradient is worth a pass over the groups, to save each edge a division and a rounding."""
+        return False
+
+    def dot_lanes(self, work: str) -> int:
+        return 16
+
     def empty(self, shape: Shape, format: str) -> Buffer:
         buffer = self.allocate(shape, format, self.ordinal)
         self.held.append(buffer)
@@ -157,8 +164,7 @@ class Device(abc.ABC):
         check: bool = False,
         absent: float = 0.0,
     ) -> None:
-        # A dot product's order of sums follows the lanes, so every CPU uses the same ones.
-        most_lanes = 16 if out.per != HEAD or self.ordinal >= 0 else 4 if ITEM_SIZE[message.work] == 8 else 8
+        most_lanes = self.dot_lanes(message.work) if out.per == HEAD else 16
         tile = self.tile(extent, [*message.tables, out], message.work, 4, most_lanes)
         self.launch_rows(
             map_edges, extent.edges, extent, tile, message, out, keys, sources, extent, tile, check, absent

@@ -44,16 +44,18 @@ def flatten_index(index: Table, keys: Table, span: Span, ascending: bool) -> Non
         keys[position] = select(key.below(span.groups), (outer * span.groups + key) * span.inner + inner, NO_GROUP)
 
 
-def expand_offsets(offsets: Table, keys: Table, span: Span) -> None:
-    """Gives each edge the number of its group."""
+def expand_offsets(offsets: Table, keys: Table, span: Span, values: Table | None = None) -> None:
+    """Gives each edge the number of its group, or else the group's entry in `values` and 0 where it has none."""
     length = target().run_length
     runs = (span.edges + (length - 1)) // length
     for item in target().each(span.outer * runs):
         outer, run = divmod(item, runs)
-        _expand_run(offsets, keys, span, outer, run * length, minimum((run + 1) * length, span.edges))
+        _expand_run(offsets, keys, span, values, outer, run * length, minimum((run + 1) * length, span.edges))
 
 
-def _expand_run(offsets: Table, keys: Table, span: Span, outer: Value, begin: Value, end: Value) -> None:
+def _expand_run(
+    offsets: Table, keys: Table, span: Span, values: Table | None, outer: Value, begin: Value, end: Value
+) -> None:
     first = outer * (span.groups + 1)
     passed = Variable(search(span.groups + 1, lambda entry: offsets[first + entry] <= begin))
     position = Variable(begin)
@@ -61,8 +63,10 @@ def _expand_run(offsets: Table, keys: Table, span: Span, outer: Value, begin: Va
         group = passed.get() - 1
         following = select(group < span.groups, offsets[first + minimum(group + 1, span.groups)], end)
         stop = clamp(following, position.get(), end)
-        key = select(group.below(span.groups), outer * span.groups + group, NO_GROUP)
-        _fill(keys, key, *(outer * span.edges + edge for edge in (position.get(), stop, end)))
+        key = Variable(NO_GROUP if values is None else 0)
+        with when(group.below(span.groups), likely=True):
+            key.set(outer * span.groups + group if values is None else values[group])
+        _fill(keys, key.get().to(keys.format), *(outer * span.edges + edge for edge in (position.get(), stop, end)))
         position.set(stop)
         passed.add(1)
 

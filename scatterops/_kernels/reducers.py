@@ -45,6 +45,9 @@ class Product(Reducer):
 class Count(Reducer):
     needs_count = True
 
+    def identity(self, work: str, position: str) -> list[tuple[float, str]]:
+        return []
+
     def step(self, state: State, value: Value, edge: Value) -> State:
         return state
 

@@ -59,7 +59,7 @@ class Reduction(NamedTuple):
 def _slot_bytes(reducer: str, work: str, position: str) -> int:
     """Every field takes the room of the widest, which keeps all of them aligned."""
     kinds = [kind for _, kind in REDUCERS[reducer].identity(work, position)]
-    return len(kinds) * max(BITS[kind] for kind in kinds) // 8
+    return len(kinds) * max((BITS[kind] for kind in kinds), default=0) // 8
 
 
 class States(NamedTuple):
@@ -68,14 +68,14 @@ class States(NamedTuple):
     rows: Table
 
     @classmethod
-    def at(cls, address: int, row_bytes: int) -> States:
+    def at(cls, address: Any, row_bytes: Any) -> States:
         return cls(Table(address, 0, row_bytes, U8))
 
     def address_of(self, row: Any) -> Value:
         return self.rows.address + row * self.rows.row_stride
 
     def _addresses(self, like: State, place: Place, row: Any) -> list[Value]:
-        field_bytes = place.lanes * max(BITS[field.kind] for field in like) // 8
+        field_bytes = place.lanes * max((BITS[field.kind] for field in like), default=0) // 8
         first = self.address_of(row) + place.slot * (field_bytes * len(like))
         return [first + number * field_bytes for number in range(len(like))]
 

@@ -169,6 +169,15 @@ def vector(lanes: Sequence[Value]) -> Value:
     return Value(node, lanes[0].kind)
 
 
+def concatenate(parts: Sequence[Value]) -> Value:
+    """Of a power of two of equal vectors."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    lanes = ir_type(I32, 2 * low.lanes)(list(range(2 * low.lanes)))
+    return Value(builder().shuffle_vector(low.node, high.node, lanes), low.kind)
+
+
 def lane_numbers(lanes: int) -> Value:
     return vector([constant(lane, I32) for lane in range(lanes)])
 

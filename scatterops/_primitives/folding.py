@@ -7,7 +7,7 @@ import math
 from .._kernels import indexing
 from .._kernels.buffers import Buffer, Shape
 from .._kernels.device import Device
-from .._kernels.formats import position_format
+from .._kernels.formats import ITEM_SIZE, position_format
 from .._kernels.indexing import Span
 from .._kernels.messages import Message
 from .._kernels.reductions import Reduction, Segments
@@ -168,10 +168,29 @@ class Folding:
             self._expand_offsets(self.segments.offsets, self._own_span())
         self.device.map_edges(message, out, self.extent, self.keys, check=self.is_unchecked, absent=absent)
 
+    def copy_to_edges(self, source: Table, out: Table, winners: Table | None) -> None:
+        """Bits need no decoding, and formats of one size share a kernel."""
+        source, out, (batches, edges, _, _, width) = source.as_bits(), out.as_bits(), self.extent
+        is_column = batches == 1 and width == 1 and out.row_stride == ITEM_SIZE[out.format]
+        if self.keys is None and is_column and winners is None:  # That takes no longer than finding the keys.
+            offsets = self.checked_segments().offsets
+            self.device.launch(indexing.expand_offsets, edges, offsets, out, self._own_span(), source)
+        else:
+            self.map_edges(Message("product", out.format, [source], winners), out)
+
+    def per_group(self, message: Message, format: str) -> Table:
+        """A message whose operands are all read at the group, computed once for each."""
+        (rows,) = self.group_rows(format)
+        self.device.map_edges(message, rows, self.extent._replace(edges=self.extent.groups))
+        return rows
+
     def counts(self) -> Table:
         """The size of each group, as an operand."""
-        counts = self.device.column(self.extent.groups, I64)
-        if self.extent.groups:
+        groups = self.extent.groups
+        counts = self.device.column(groups, position_format(self.extent.edges))
+        if self.segments or self.kind == SORTED:
+            self.device.launch(indexing.differences, groups, self.checked_segments().offsets, counts, groups)
+        elif groups:
             unread = Message("product", I64, [Table(counts.address, 0, 0, I64)])
             self.reduce(unread, "count", [counts], extent=self.extent._replace(batches=1, width=1))
         return counts.as_operand(GROUP, ROW)

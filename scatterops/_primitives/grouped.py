@@ -67,12 +67,14 @@ def _gather(device: Device, outs: list[Buffer], src: Buffer, winners: Buffer | N
     source, table, chosen = folding.table(src, GROUP), folding.table(result), folding.winners(winners)
     if averaged:
         message = Message("quotient", work_kind(promote(src.format, out.format)), [source, folding.counts()], chosen)
-    elif src.format == out.format:  # Bits need no decoding, and formats of one size share a kernel.
-        table = table.as_bits()
-        message = Message("product", table.format, [source.as_bits()], chosen)
+        if chosen is None and device.divides_by_group(folding.extent, out.format):
+            folding.copy_to_edges(folding.per_group(message, out.format), table, None)
+        else:
+            folding.map_edges(message, table)
+    elif src.format == out.format:
+        folding.copy_to_edges(source, table, chosen)
     else:
-        message = Message("product", work_kind(src.format), [source], chosen)
-    folding.map_edges(message, table)
+        folding.map_edges(Message("product", work_kind(src.format), [source], chosen), table)
     if result is not out:
         device.copy(result, out)
 

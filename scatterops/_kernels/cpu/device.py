@@ -16,7 +16,7 @@ from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Device, Kernel
 from ..faults import RECORD_WORDS, raise_fault
-from ..formats import ITEM_SIZE
+from ..formats import ITEM_SIZE, position_format
 from ..merge_path import Chunks
 from ..reducers import REDUCERS
 from ..reductions import Reduction, Segments, States
@@ -29,12 +29,13 @@ from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
-CLAIMS_FOR_A_THREAD = 32
-UNROLLED_VECTORS = 32
+CLAIMS_FOR_A_THREAD = 3
+UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK, MOST_CHUNKS = 64, 4096, 4096
 HUGE_PAGE = 2 << 20
 MOST_SLICES = 16
+WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
 NARROW = 8  # Wider rows are worth sorting.
 SMALL_SCRATCH = ctypes.c_char * 8192
 NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul"})
@@ -62,7 +63,7 @@ def _libc() -> ctypes.CDLL:
 def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int) -> Tile:
     lanes = min(most_lanes, vector_bytes() // ITEM_SIZE[work], 1 << (max(width, 1).bit_length() - 1))
     vectors = -(-width // lanes)
-    budget = max(UNROLLED_VECTORS // cost, 1)
+    budget = min(max(UNROLLED_COST // cost, 1), UNROLLED_VECTORS)
     if heads * vectors <= budget:
         return Tile(lanes, heads, vectors)
     return Tile(lanes, int(heads == 1), vectors if vectors <= budget else 0)
@@ -111,6 +112,15 @@ class HostDevice(Device):
     def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
         return _tile(extent.heads, extent.width, work, cost, most_lanes)
 
+    def divides_by_group(self, extent: Extent, format: str) -> bool:
+        if extent.width <= NARROW:
+            return extent.groups <= extent.edges
+        return ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges
+
+    def dot_lanes(self, work: str) -> int:
+        """A dot product's order of sums follows the lanes, so every CPU uses the same ones."""
+        return 32 // ITEM_SIZE[work]
+
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
         tile = _tile(extent.heads, extent.width, reduction.message.work, REDUCERS[reduction.reducer].cost, 16)
         items = extent.edges + extent.groups
@@ -139,7 +149,7 @@ class HostDevice(Device):
         slices = min(max(shares // 4, min(shares, 2), 1), MOST_SLICES)
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         states = States.at(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)
-        arguments = reduction, keys, states, slices, extent, tile, check
+        arguments = reduction, keys, states, slices, range(1, slices) if slices <= 2 else None, extent, tile, check
         self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)
         return True
 
@@ -147,9 +157,19 @@ class HostDevice(Device):
         self.launch(sorting.find_offsets, edges + groups, keys, offsets, edges, groups, check)
 
     def sort(self, keys: Table, offsets: Table, order: Table, edges: int, groups: int, check: bool) -> None:
-        slices = min(threads.thread_count(), 2 * edges // (groups + 1), edges // ITEMS_FOR_A_THREAD) or 1
-        cursors, totals = self.column(slices * (groups + 1), order.format), self.column(slices, I64)
-        arguments = keys, offsets, order, cursors, totals, [edges, groups, slices], check
+        shift, partition = 0, None
+        while edges >= WORTH_PARTITIONING and groups >= MOST_BUCKETS << shift:
+            shift += 1
+        buckets = groups // (1 << shift) + 1
+        if shift:
+            format = position_format(edges + groups)
+            item = ITEM_SIZE[format]
+            pairs = self.scratch(2 * item * edges)
+            halves = (Table(pairs + offset, 0, 2 * item, format) for offset in (0, item))
+            partition = sorting.Partition(shift, self.column(buckets, I64), *halves)
+        slices = min(threads.thread_count(), 2 * edges // buckets, edges // ITEMS_FOR_A_THREAD) or 1
+        scratch = self.column(slices * (buckets + sorting.CURSOR_GAP), order.format), self.column(slices, I64)
+        arguments = keys, offsets, order, sorting.Counting(edges, groups, slices, *scratch), partition, check
         self.launch(sorting.counting_sort, edges if slices > 1 else 0, *arguments)
 
     def largest(self, index: Buffer) -> int:

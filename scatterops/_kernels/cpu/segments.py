@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-
-from ..control import Variables, branch, loop
-from ..edgewise import prefetch
+from ..control import Variables, branch, loop, runs
 from ..formats import ITEM_SIZE
 from ..merge_path import Chunks, find_cuts, finish_split_groups
 from ..messages import Edge
+from ..prefetching import Prefetch, prefetch_scattered
 from ..reducers import REDUCERS, State
 from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, SOURCE
 from ..target import Extent, Place, Tile
-from ..values import I32, U32, Value, clamp, lane_numbers, maximum, minimum, select
+from ..values import Value, clamp, maximum, minimum, select
+from .columns import Column
 from .target import HostRow, host
 
-BYTES_AHEAD = 4096
+SCATTERED_BYTES_AHEAD, STREAMED_BYTES_AHEAD = 4096, 1024
+LONG_ROWS_TOGETHER = 4  # Memory serves several scattered rows at once faster than one after another.
 
 
 class _Accumulator:
@@ -52,33 +51,25 @@ def reduce_segments(
     find_cuts(segments.offsets, chunks, extent, check)
     for task in host().each(extent.batches * chunks.count):
         batch, chunk = divmod(task, chunks.count)
-        _reduce_chunk(
-            reduction,
-            segments,
-            chunks,
-            chunk,
-            HostRow(batch, extent, tile),
-            functools.partial(_accumulate_column, across.lanes) if across else _accumulate,
-        )
+        row = HostRow(batch, extent, tile)
+        _reduce_chunk(reduction, segments, chunks, chunk, row, across and Column(reduction, row, across.lanes))
     finish_split_groups(reduction, segments.offsets, chunks, extent, tile, 1)
 
 
 def _reduce_chunk(
-    reduction: Reduction,
-    segments: Segments,
-    chunks: Chunks,
-    chunk: Value,
-    row: HostRow,
-    accumulate: Callable[..., None],
+    reduction: Reduction, segments: Segments, chunks: Chunks, chunk: Value, row: HostRow, column: Column | None
 ) -> None:
     offsets, extent = segments.offsets, row.extent
     first, begin = chunks.start(chunk, offsets, extent)
     last, end = chunks.start(chunk + 1, offsets, extent)
     head, tail = chunks.head(row.batch, chunk), chunks.tail(row.batch, chunk)
-    state = _Accumulator(reduction, row.tile, chunks.carries, tail)
-    for group in loop(first, minimum(last + 1, extent.groups)):
+    state, stop = _Accumulator(reduction, row.tile, chunks.carries, tail), minimum(last + 1, extent.groups)
+    for group in column.groups_left(offsets, first, last, stop) if column else loop(first, stop):
         low, high = offsets[group], offsets[group + 1]
-        accumulate(reduction, segments, row, state, group, maximum(low, begin), minimum(high, end))
+        if column:
+            state[column.place] = column.state_of(maximum(low, begin), minimum(high, end))
+        else:
+            _accumulate(reduction, segments, row, state, group, maximum(low, begin), minimum(high, end))
         with branch((low >= begin) & (group < last), likely=True) as (whole, split):
             with whole:
                 for place in row.places():
@@ -93,45 +84,25 @@ def _accumulate(
 ) -> None:
     extent, tile, tables = row.extent, row.tile, reduction.message.tables
     row_bytes = extent.heads * extent.width * ITEM_SIZE[tables[0].format]
-    distance = clamp(BYTES_AHEAD // row_bytes, 8, 32)
     scattered = [t for t in tables if t.role == SOURCE or (t.role == EDGE and segments.order is not None)]
+    is_hot = REDUCERS[reduction.reducer].cost <= 2
+
+    def ahead_of(position: Value) -> Prefetch:
+        if scattered:
+            later = minimum(position + clamp(SCATTERED_BYTES_AHEAD // row_bytes, 4, 32), extent.edges - 1)
+            return prefetch_scattered(scattered, row.batch, segments.edge_at(later), extent, tile)
+        # The hardware keeps ahead of a stream by itself, unless decoding or short rows fill its window with work.
+        streamed = [t for t in tables if t.role == EDGE and (ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2)]
+        return Prefetch(streamed if tile.lanes >= 8 else [], Edge(position + STREAMED_BYTES_AHEAD // row_bytes + 1))
+
     for place in row.places():
         state[place] = reduction.identity(tile.lanes)
-    for position in loop(begin, end):
-        edge = segments.edge_at(position, group)
-        prefetch(scattered, row.batch, segments.edge_at(minimum(position + distance, extent.edges - 1)), extent, tile)
-        for place in row.places(is_hot=REDUCERS[reduction.reducer].cost <= 2):
-            state[place] = reduction.step(state[place], place, edge)
-
-
-def _accumulate_column(
-    count: int,
-    reduction: Reduction,
-    segments: Segments,
-    row: HostRow,
-    state: _Accumulator,
-    group: Value,
-    begin: Value,
-    end: Value,
-) -> None:
-    """Most groups fit one masked step, so there is no loop whose length would be mispredicted."""
-    (place,) = row.places()
-
-    def step(before: State, first: Value) -> State:
-        bits = [table.fetch_rows(place, first, count) for table in reduction.message.tables]
-        edges = first.to(reduction.position) + lane_numbers(count)
-        return reduction.step(before, place._replace(lanes=count), Edge(edges), bits)
-
-    # The masked step takes what whole ones leave over, from a window that stays inside the array.
-    leftover = begin + ((end - begin - 1) & (count - 1)) + 1
-    window, nothing = minimum(begin, row.extent.edges - count), reduction.identity(count)
-    lane = lane_numbers(count) - (begin - window).to(I32)
-    is_member = lane.view(U32) < (minimum(leftover, end) - begin).to(U32)
-    lanes = Variables([select(is_member, a, b) for a, b in zip(step(nothing, window), nothing, strict=True)])
-    for first in loop(leftover, end, count):
-        lanes.set(step(lanes.get(), first))
-    total = lanes.get()
-    while total[0].lanes > 1:
-        low, high = zip(*(field.halves() for field in total), strict=True)
-        total = reduction.merge(low, high)
-    state[place] = total
+    for run in runs(begin, end, LONG_ROWS_TOGETHER if scattered and is_hot and not state.registers else 1):
+        edges, places = [segments.edge_at(position, group) for position in run], row.places(is_hot)
+        for position in run:
+            places = ahead_of(position).during(places)
+        for place in places:
+            stepped = state[place]
+            for edge in edges:
+                stepped = reduction.step(stepped, place, edge)
+            state[place] = stepped

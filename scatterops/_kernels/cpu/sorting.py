@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from ..control import Variable, loop, search, unrolled, when
 from ..faults import check_entry, check_key
+from ..prefetching import CACHE_LINE
 from ..tables import Table
-from ..values import U64, Value, maximum, minimum, select
+from ..values import I64, U64, Value, maximum, minimum, select
 from .target import host
 
 EDGES_AHEAD = 16
+CURSOR_GAP = 1024  # between the slices, or each thread would prefetch lines that the next one writes
 CACHED_KEYS = 16384  # checked and then read again from the cache
 
 
@@ -41,31 +45,53 @@ def _open_groups(keys: Table, offsets: Table, begin: Value, stop: Value, before:
         offsets[last - back] = start.get()
 
 
-def counting_sort(
-    keys: Table, offsets: Table, order: Table, cursors: Table, totals: Table, sizes: list[Value], check: bool
-) -> None:
-    """Each slice of the edges counts its own groups, and then writes behind the slices before it."""
-    edges, groups, slices = sizes
-    buckets = groups + 1  # The last is for edges with no group.
+class Counting(NamedTuple):
+    """The sizes and scratch of a counting sort."""
 
-    def bucket_of(key: Value) -> Value:
-        return minimum(key.view(U64), groups).view(groups.kind)
+    edges: Any
+    groups: Any
+    slices: Any
+    cursors: Table  # for each slice and bucket
+    totals: Table  # for each slice
+
+
+class Partition(NamedTuple):
+    """A first sort into buckets of 2^`shift` groups, each of which is then sorted within the cache."""
+
+    shift: Any
+    starts: Table
+    edges: Table
+    keys: Table
+
+
+def counting_sort(
+    keys: Table, offsets: Table, order: Table, counting: Counting, partition: Partition | None, check: bool
+) -> None:
+    """Each slice of the edges counts its own buckets, and then writes behind the slices before it."""
+    edges, groups, slices, cursors, totals = counting
+    shift, starts, moved = partition[:3] if partition else (0, offsets, order)
+    buckets = (groups >> shift) + 1
+    stride = buckets + CURSOR_GAP
+
+    def group_of(key: Value) -> Value:
+        """One more than the last is for edges with no group."""
+        return minimum(key.view(U64), groups).view(I64)
 
     def share(count: Value, part: Value) -> tuple[Value, Value]:
         return count * part // slices, count * (part + 1) // slices
 
     for part in host().each(slices):
-        for bucket in unrolled(part * buckets, (part + 1) * buckets, 8):
+        for bucket in unrolled(part * stride, part * stride + buckets, 8):
             cursors[bucket] = 0
         for edge in unrolled(*share(edges, part), 2):
-            bucket = part * buckets + bucket_of(check_key(keys, edge, groups) if check else keys[edge])
+            bucket = part * stride + (group_of(check_key(keys, edge, groups) if check else keys[edge]) >> shift)
             cursors[bucket] = cursors[bucket] + 1
 
     for block in host().each(slices):
         total = Variable(0)
         for part in loop(0, slices):
             for bucket in loop(*share(buckets, block)):
-                total.add(cursors[part * buckets + bucket])
+                total.add(cursors[part * stride + bucket])
         totals[block] = total.get()
 
     for block in host().each(slices):
@@ -73,19 +99,55 @@ def counting_sort(
         for earlier in loop(0, block):
             position.add(totals[earlier])
         for bucket in loop(*share(buckets, block)):
-            offsets[bucket] = position.get()
+            starts[bucket] = position.get()
             for part in loop(0, slices):
-                count = cursors[part * buckets + bucket]
-                cursors[part * buckets + bucket] = position.get()
+                count = cursors[part * stride + bucket]
+                cursors[part * stride + bucket] = position.get()
                 position.add(count)
 
     for part in host().each(slices):
         begin, end = share(edges, part)
         for edge in loop(begin, end):
-            later = part * buckets + bucket_of(keys[minimum(edge + EDGES_AHEAD, maximum(end - 1, begin))])
-            host().prefetch(order.address + cursors[later] * order.row_stride)
-            bucket = part * buckets + bucket_of(keys[edge])
+            group = group_of(keys[edge])
+            bucket = part * stride + (group >> shift)
             slot = cursors[bucket]
             cursors[bucket] = slot + 1
-            # Another thread may change the index between the passes.
-            order[select(slot < edges, slot, 0)] = edge
+            slot = select(slot < edges, slot, 0)  # Another thread may change the index between the passes.
+            moved[slot] = edge
+            if partition:
+                partition.keys[slot] = group
+                host().prefetch(moved.address + slot * moved.row_stride + CACHE_LINE)
+            else:
+                later = part * stride + group_of(keys[minimum(edge + EDGES_AHEAD, end - 1)])
+                host().prefetch(order.address + cursors[later] * order.row_stride)
+
+    if partition:
+        for bucket, _ in host().ranges(buckets, most=1):
+            end = select(bucket + 1 < buckets, starts[minimum(bucket + 1, buckets - 1)], edges)
+            _sort_bucket(partition, offsets, order, bucket, starts[bucket], end, groups)
+
+
+def _sort_bucket(
+    partition: Partition, offsets: Table, order: Table, bucket: Value, begin: Value, end: Value, groups: Value
+) -> None:
+    """The offsets count up to each group's end, and then down to its start as it is filled from the back."""
+    first = bucket << partition.shift
+    size = minimum(1 << partition.shift, groups + 1 - first)
+
+    def group_at(position: Value) -> Value:
+        return first + minimum((partition.keys[position] - first).view(U64), size - 1).view(I64)
+
+    for group in unrolled(first, first + size, 8):
+        offsets[group] = 0
+    for position in unrolled(begin, end, 2):
+        group = group_at(position)
+        offsets[group] = offsets[group] + 1
+    total = Variable(begin)
+    for group in unrolled(first, first + size, 2):
+        total.add(offsets[group])
+        offsets[group] = total.get()
+    for back in unrolled(1, end - begin + 1, 2):
+        group = group_at(end - back)
+        slot = offsets[group] - 1
+        offsets[group] = slot
+        order[slot] = partition.edges[end - back]

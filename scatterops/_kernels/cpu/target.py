@@ -39,10 +39,11 @@ from ..values import (
 )
 
 MOST_PHASES = 6
+LAST_CLAIMS = 4  # The last claims are 2^4 times shorter than the first.
 SCREENED = 8
 HOT_UNROLL = 4
 # The job starts with the fault record and two counters for each phase. Then come the address of the
-# system's yield function, how many claims to cut a phase into, and the kernel's arguments.
+# system's yield function, what share of the tasks that are left a claim takes, and the kernel's arguments.
 ZEROED_WORDS = RECORD_WORDS + 2 * MOST_PHASES
 YIELD_WORD, CLAIMS_WORD, FIRST_ARGUMENT = range(ZEROED_WORDS, ZEROED_WORDS + 3)
 
@@ -124,15 +125,21 @@ class HostTarget(Target):
         claimed, done = RECORD_WORDS + 2 * self.phases, RECORD_WORDS + 2 * self.phases + 1
         self.phases += 1
         count = as_value(count)
-        length = count // self.word(CLAIMS_WORD) + 1
-        length = length if most is None else minimum(length, most)
-        begin = Variable(self._add_shared(claimed, length))
-        for _ in repeat(lambda: begin.get() < count):
-            end = minimum(begin.get() + length, count)
-            with when(~self.has_failed()):
-                yield begin.get(), end
-            self._add_shared(done, end - begin.get())
+        begin, end = Variable(0), Variable(0)
+
+        def claim() -> Value:
+            # Long ranges first, or threads would fault on the same huge page of an output, and both clear it.
+            left = maximum(count - self._read_shared(claimed), count >> LAST_CLAIMS)
+            length = left // self.word(CLAIMS_WORD) + 1
+            length = length if most is None else minimum(length, most)
             begin.set(self._add_shared(claimed, length))
+            end.set(minimum(begin.get() + length, count))
+            return begin.get() < count
+
+        for _ in repeat(claim):
+            with when(~self.has_failed()):
+                yield begin.get(), end.get()
+            self._add_shared(done, end.get() - begin.get())
         for _ in repeat(lambda: self._read_shared(done) < count):
             builder().call(_pointer(self.word(YIELD_WORD), ir.FunctionType(ir_type(I32), [])), [])
 
@@ -160,7 +167,7 @@ class HostTarget(Target):
         for item, _ in self.ranges(count, most=1):
             yield item, Team()
 
-    def rows(self, count: Any, extent: Extent, tile: Tile) -> Iterator[tuple[Value, Row]]:
+    def rows(self, count: Any, extent: Extent, tile: Tile) -> Iterator[tuple[Value, HostRow]]:
         for begin, end in self.ranges(extent.batches * count):
             for batch in loop(begin // count, (end - 1) // count + 1):
                 for row in loop(maximum(begin - batch * count, 0), minimum(end - batch * count, count)):

@@ -6,18 +6,21 @@ of slices depends on the input alone, and so do the bits.
 
 from __future__ import annotations
 
-from ..control import Variable, Variables, loop, unrolled, when
-from ..faults import check_key
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..control import Variable, Variables, loop, runs, unrolled, when
+from ..faults import Fault, require
 from ..formats import ITEM_SIZE
 from ..messages import Edge
 from ..reducers import REDUCERS
 from ..reductions import Reduction, States
-from ..tables import Table
+from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import Value, minimum
 from .target import HostRow, host
 
-EDGES_AHEAD = 24
+EDGES_AHEAD = 48
 
 
 def row_bytes(reduction: Reduction, extent: Extent, tile: Tile) -> int:
@@ -25,42 +28,80 @@ def row_bytes(reduction: Reduction, extent: Extent, tile: Tile) -> int:
     return reduction.state_bytes(extent, tile) + ITEM_SIZE[reduction.position] * REDUCERS[reduction.reducer].needs_count
 
 
-def reduce_unsorted(
-    reduction: Reduction, keys: Table, states: States, slices: Value, extent: Extent, tile: Tile, check: bool
-) -> None:
-    counted = REDUCERS[reduction.reducer].needs_count
-    if tile.heads and tile.vectors:  # A stride that is compiled in saves a multiplication for each edge.
-        states = States.at(states.rows.address, row_bytes(reduction, extent._replace(heads=tile.heads), tile))
-    times = 4 if tile == Tile(1, 1, 1) else 1
-    counts = Table(states.address_of(1) - ITEM_SIZE[reduction.position], 0, states.rows.row_stride, reduction.position)
+class _Totals:
+    """Rows of states, of which the `first` is that of group 0."""
 
+    def __init__(self, reduction: Reduction, states: States, row: HostRow, first: Value) -> None:
+        extent, tile = row.extent, row.tile
+        if tile.heads and tile.vectors:  # A stride that is compiled in saves a multiplication for each edge.
+            states = States.at(states.rows.address, row_bytes(reduction, extent._replace(heads=tile.heads), tile))
+        self.reduction, self.row = reduction, row
+        self.states = States.at(states.address_of(first), states.rows.row_stride)
+        end, self.run_length = self.states.address_of(1), 4 if tile == Tile(1, 1, 1) else 1
+        counts = Table(end - ITEM_SIZE[reduction.position], 0, states.rows.row_stride, reduction.position)
+        self.counts = counts if REDUCERS[reduction.reducer].needs_count else None
+
+    def clear(self) -> None:
+        for group in unrolled(0, self.row.extent.groups, self.run_length):
+            for place in self.row.places():
+                self.states.store(place, group, self.reduction.identity(place.lanes))
+            if self.counts:
+                self.counts[group] = 0
+
+    def _fetch(self, edge: Value) -> list[Value | None]:
+        if self.run_length == 1:
+            return []
+        (place,) = self.row.places()
+        return [table.fetch(place, edge) if table.role == EDGE else None for table in self.reduction.message.tables]
+
+    def add(self, keys: Table, edges: list[Value], check: bool) -> None:
+        """All loads come before the stores, so that none waits to learn where a store goes."""
+        groups, reduction = self.row.extent.groups, self.reduction
+        for edge, key, bits in [(edge, keys[edge], self._fetch(edge)) for edge in edges]:
+            if check:
+                require(key.below(groups), Fault.INDEX, keys, edge, key, groups)
+            with when(key.below(groups), likely=True):
+                for place in self.row.places():
+                    state = self.states.load(reduction, place, key)
+                    self.states.store(place, key, reduction.step(state, place, Edge(edge, key), bits))
+                if self.counts:
+                    self.counts[key] = self.counts[key] + 1
+
+    def finish(self, group: Value, later_slices: Callable[[], Iterable[Any]]) -> None:
+        extent, reduction = self.row.extent, self.reduction
+        count = Variable(self.counts[group] if self.counts else 0)
+        if self.counts:
+            for part in later_slices():
+                count.add(self.counts[group + part * extent.groups])
+        for place in self.row.places():
+            merged = Variables(self.states.load(reduction, place, group))
+            for part in later_slices():
+                later = self.states.load(reduction, place, group + part * extent.groups)
+                merged.set(reduction.merge(merged.get(), later))
+            reduction.finish(merged.get(), place, group, count.get(), extent.edges)
+
+
+def reduce_unsorted(
+    reduction: Reduction,
+    keys: Table,
+    states: States,
+    slices: Value,
+    few: range | None,
+    extent: Extent,
+    tile: Tile,
+    check: bool,
+) -> None:
+    """`few` is `range(1, slices)`, where that is compiled in."""
     for task in host().each(extent.batches * slices):
         batch, part = divmod(task, slices)
-        row, first = HostRow(batch, extent, tile), task * extent.groups
-        for group in unrolled(first, first + extent.groups, times):
-            for place in row.places():
-                states.store(place, group, reduction.identity(tile.lanes))
-            if counted:
-                counts[group] = 0
-        for edge in unrolled(extent.edges * part // slices, extent.edges * (part + 1) // slices, times):
-            key = check_key(keys, edge, extent.groups) if check else keys[edge]
-            if tile.lanes > 1:
-                later = keys[minimum(edge + EDGES_AHEAD, extent.edges - 1)]
-                host().prefetch(states.address_of(first + later))
-            with when(key.below(extent.groups), likely=True):
-                for place in row.places():
-                    state = states.load(reduction, place, first + key)
-                    states.store(place, first + key, reduction.step(state, place, Edge(edge, key)))
-                if counted:
-                    counts[first + key] = counts[first + key] + 1
+        totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * extent.groups)
+        totals.clear()
+        for run in runs(extent.edges * part // slices, extent.edges * (part + 1) // slices, totals.run_length):
+            later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
+            for ahead in range(len(run)):
+                host().prefetch(totals.states.address_of(keys[later + ahead]))
+            totals.add(keys, run, check)
 
-    for group, output in host().rows(extent.groups, extent, tile):
-        first, count = output.batch * slices * extent.groups + group, Variable(0)
-        if counted:
-            for part in loop(0, slices):
-                count.add(counts[first + part * extent.groups])
-        for place in output.places():
-            merged = Variables(states.load(reduction, place, first))
-            for part in loop(1, slices):
-                merged.set(reduction.merge(merged.get(), states.load(reduction, place, first + part * extent.groups)))
-            reduction.finish(merged.get(), place, group, count.get(), extent.edges)
+    for group, row in host().rows(extent.groups, extent, tile):
+        totals = _Totals(reduction, states, row, row.batch * slices * extent.groups)
+        totals.finish(group, lambda: loop(1, slices) if few is None else few)

@@ -1,0 +1,60 @@
+"""The memory limit of a call on the CPU: the time to move its bytes, with no arithmetic and no checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from scatterops._frameworks.numpy import NUMPY
+from scatterops._kernels.buffers import HOST
+from scatterops._kernels.control import Variable, loop, runs
+from scatterops._kernels.cpu.device import HostDevice
+from scatterops._kernels.cpu.target import host
+from scatterops._kernels.prefetching import CACHE_LINE
+from scatterops._kernels.tables import Table
+from scatterops._kernels.values import I64, U8, Value, minimum
+
+LIMIT = "the memory limit"
+ROWS_AT_ONCE, ROWS_AHEAD = 8, 16
+
+
+def _touch_rows(rows: Table, order: Table, count: Value, sink: Table) -> None:
+    """Reads one byte of each cache line. It uses our own threads, since another pool would compete with torch's."""
+    for begin, end in host().ranges(count):
+        seen = Variable(0)
+        for run in runs(begin, end, ROWS_AT_ONCE):
+            firsts = [rows.address + order[position] * rows.row_stride for position in run]
+            for position in run:
+                host().prefetch(rows.address + order[minimum(position + ROWS_AHEAD, end - 1)] * rows.row_stride)
+            for line in loop(0, rows.row_stride, CACHE_LINE):
+                for first in firsts:
+                    seen.add(host().load(first + line, U8))
+        sink[0] = seen.get()
+
+
+def read(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable[[], Any]:
+    """Straight through, or row by row in the given order."""
+    if order is None:
+        return array.view(-1).view(torch.uint8)[: array.nbytes & -4].view(torch.float32).sum
+
+    def touch() -> None:
+        device, rows = HostDevice(HOST, NUMPY.allocate), Table(array.data_ptr(), 0, array[0].nbytes, U8)
+        device.launch(
+            _touch_rows, len(order), rows, Table(order.data_ptr(), 0, 8, I64), len(order), device.column(1, I64)
+        )
+
+    return touch
+
+
+def moving(reads: Sequence[Callable[[], Any]], results: Sequence[torch.Tensor]) -> Callable[[], Any]:
+    """Results are fresh memory, which the system must clear. NumPy asks for huge pages, as we do."""
+
+    def move() -> Any:
+        for one_read in reads:
+            one_read()
+        return [torch.from_numpy(np.empty(result.nbytes // 4, np.int32)).fill_(1) for result in results]
+
+    return move

@@ -1,0 +1,40 @@
+"""Asks the CPU for the rows that a later edge will read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from .formats import ITEM_SIZE
+from .messages import Edge
+from .tables import FEATURE, Table
+from .target import FIRST_COLUMN, Extent, Place, Tile, target
+
+CACHE_LINE = 64
+
+
+class Prefetch(NamedTuple):
+    """A row's lines are asked for one by one, between the steps of the present row. A burst would stall them."""
+
+    tables: list[Table]
+    later: Edge
+
+    def during(self, places: Iterable[Place]) -> Iterator[Place]:
+        for turn, place in enumerate(places):
+            for table in self.tables:
+                if turn * place.lanes * ITEM_SIZE[table.format] % CACHE_LINE == 0:
+                    target().prefetch(table.address_of(place, self.later.row_of(table)))
+            yield place
+
+
+def prefetch_scattered(tables: list[Table], batch: Any, later: Edge, extent: Extent, tile: Tile) -> Prefetch:
+    """Asks for the end of each row, since a row need not start a line, and gives what is left to ask for."""
+    wide = []
+    for table in tables:
+        first, item = table.address_of(FIRST_COLUMN._replace(batch=batch), later.row_of(table)), ITEM_SIZE[table.format]
+        if table.per != FEATURE or 0 < tile.heads * tile.vectors * tile.lanes * item <= 16:
+            target().prefetch(first)
+        else:
+            target().prefetch(first + (extent.heads * extent.width * item - 1))
+            wide.append(table)
+    return Prefetch(wide, later)
