@@ -61,15 +61,8 @@ class Call:
     def reduce(self, reduce: str, dim_size: Any = None, with_arg: bool = False) -> Any:
         check_format(self.format, reduce)
         start = None if self.kind == OFFSETS else self.out
-        results = self.backend.reduce(
-            self.src,
-            self.grouping(dim_size),
-            reduce,
-            result_format(self.format),
-            out=self.out,
-            start=start,
-            with_arg=with_arg,
-        )
+        grouping, format = self.grouping(dim_size), result_format(self.format)
+        results = self.backend.reduce(self.src, grouping, reduce, format, out=self.out, start=start, with_arg=with_arg)
         values = results[0] if self.out is None else self.given_out
         return (values, results[1]) if with_arg else values
 

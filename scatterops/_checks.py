@@ -58,6 +58,8 @@ def size_from(value: Any, backend: Backend, name: str) -> Any:
 def check_broadcast(index: Array, name: str, shape: tuple[Any, ...], dim: int, is_free_along_dim: bool) -> None:
     """A 1-D index lies along `dim`, and any other along the leading axes. Size 1 expands."""
     own = index.shape
+    if len(own) == 1 and (is_free_along_dim or own[0] == shape[dim]):
+        return
     first = dim if len(own) == 1 else 0
     fits = 0 < len(own) <= len(shape)
     for axis, length in enumerate(own if fits else ()):

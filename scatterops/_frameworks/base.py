@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from .._kernels.buffers import HOST, Buffer, Shape
 from .._kernels.cpu.replay import ReplayingDevice
 from .._kernels.device import Device
 from .._primitives.backend import Array, Backend
-from .._primitives.primitive import Primitive
 from .registry import framework_of
 from .running import run
 
@@ -84,10 +82,7 @@ class Framework(Backend):
         self.share(array, device)
         return device
 
-    def call(
-        self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
-    ) -> list[Array]:
-        return run(self, primitive, arrays, options, out)
+    call = run
 
     def _read(self, array: Array, read: Any) -> Any:
         owner = framework_of(array)

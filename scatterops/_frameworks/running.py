@@ -21,21 +21,22 @@ def public_name(primitive: Primitive, number: int | None) -> str:
 
 
 def run(
-    framework: Framework, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array
+    framework: Framework, /, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
 ) -> list[Array]:
     first = framework.view(arrays[0])
     device = framework.open(arrays[0], first.ordinal)
     try:
-        buffers: list[Buffer | None] = [first]
-        for number, array in enumerate(arrays[1:], 1):
-            buffers.append(None if array is None else _operand(framework, device, array, primitive, number))
+        buffers: list[Buffer | None] = [first, *arrays[1:]]
+        for number in range(1, len(buffers)):
+            if buffers[number] is not None:
+                buffers[number] = _operand(framework, device, arrays[number], primitive, number)
         device.held += buffers
         if out is not None:
             return _call_into(framework, out, device, primitive, buffers, options)
         outs = device.perform(primitive, buffers, options)
     finally:
         device.close()
-    return list(map(framework.deliver, outs))
+    return [*map(framework.deliver, outs)]
 
 
 def _call_into(

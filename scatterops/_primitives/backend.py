@@ -135,7 +135,8 @@ class Backend:
         with_arg: bool = False,
     ) -> list[Array]:
         index, indptr, order, kind, dim, size = grouping
-        options = kind, dim, size, reduce, format, self._arg_format(reduce, src.shape[dim], with_arg)
+        arg_format = self._arg_format(reduce, src.shape[dim], with_arg) if with_arg or self.differentiates else ""
+        options = kind, dim, size, reduce, format, arg_format
         return self.call(REDUCE, (src, start, winners, index, indptr, order), options, out)
 
     def gather(

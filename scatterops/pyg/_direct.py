@@ -64,6 +64,8 @@ def _reduce(messages: Tensor, ends: Ends, reduce: str) -> Tensor:
     if reduce == "mean":
         return utils.scatter(messages, ends.targets, 0, ends.size, reduce)
     shape = messages.shape
+    if reduce == "sum" and len(shape) == 2 and shape[1] % 16 == 0:  # Here torch expands the index itself.
+        return messages.new_zeros(ends.size, shape[1]).index_add_(0, ends.targets, messages)
     out, index = messages.new_zeros(ends.size, *shape[1:]), ends.targets.view(-1, *[1] * (len(shape) - 1)).expand(shape)
     if reduce == "sum":
         return out.scatter_add_(0, index, messages)

@@ -24,7 +24,7 @@ class Torch(Tensors):
             return _indirect(arrays)
         needs_graph = False
         for array in arrays:
-            if isinstance(array, torch.Tensor):
+            if array is not None and isinstance(array, torch.Tensor):  # `isinstance` is slow to say no.
                 if not internals.is_plain(array):
                     return _indirect(arrays)
                 needs_graph = needs_graph or array.requires_grad

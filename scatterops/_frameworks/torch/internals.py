@@ -11,6 +11,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 SingleLevelFunction: Any = _SingleLevelFunction
@@ -104,7 +105,8 @@ def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
     hidden = torch._disable_dynamo(function)  # Imports Dynamo, a second's work, when first called.
 
     def call(*arguments: Any) -> Any:
-        is_watched = torch.compiler.is_dynamo_compiling() or _frame_callback() is not None
-        return (hidden if is_watched else function)(*arguments)
+        if is_dynamo_compiling() or _frame_callback() is not None:
+            return hidden(*arguments)
+        return function(*arguments)
 
     return call

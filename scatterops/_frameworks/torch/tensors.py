@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..._kernels.buffers import HOST, Buffer, Shape
-from ..._kernels.cpu.device import advise_huge_pages
+from ..._kernels.cpu.device import WORTH_HUGE_PAGES, advise_huge_pages
 from ..._kernels.formats import ITEM_SIZE
 from ..._primitives.backend import Array
 from ..._primitives.derivatives import Calculus
@@ -98,7 +98,7 @@ class Tensors(Framework, TorchCalculus):
             size=shape, dtype=DTYPES[format], device=_CPU if ordinal == HOST else torch.device("cuda", ordinal)
         )
         address = tensor.data_ptr()
-        if ordinal == HOST:
+        if ordinal == HOST and tensor.nbytes >= WORTH_HUGE_PAGES:
             advise_huge_pages(address, tensor.nbytes)
         return Buffer(address, shape, None, format, ordinal, tensor)
 

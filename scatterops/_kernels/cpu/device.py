@@ -33,11 +33,12 @@ CLAIMS_FOR_A_THREAD = 3
 UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK, MOST_CHUNKS = 64, 4096, 4096
-HUGE_PAGE = 2 << 20
+WORTH_HUGE_PAGES = 4 << 20  # bytes
 MOST_SLICES = 16
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
 NARROW = 8  # Wider rows are worth sorting.
-SMALL_SCRATCH = ctypes.c_char * 8192
+SMALL_SCRATCH = 4096
+_Block = ctypes.c_char * SMALL_SCRATCH
 NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul"})
 
 
@@ -49,7 +50,7 @@ def _job_layout(arguments: int) -> tuple[Any, Callable[..., None]]:
 
 def advise_huge_pages(address: int, size: int) -> None:
     """Page faults dominate a large output. NumPy asks for huge pages itself, but torch does not."""
-    if sys.platform == "linux" and size >= 2 * HUGE_PAGE:
+    if sys.platform == "linux":
         skipped = -address % mmap.PAGESIZE
         _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
 
@@ -79,13 +80,18 @@ def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Ti
 
 
 class HostDevice(Device):
+    free = room = 0  # what is left of the last small block of scratch
+
+    def thread_count(self) -> int:
+        return threads.thread_count()
+
     def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
         words: list[int] = []
         self.start(compiled(kernel, pack(arguments, words)), items, words)
 
     def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
         job_type, write = _job_layout(len(words))
-        if items >= 2 * ITEMS_FOR_A_THREAD and (count := threads.thread_count()) > 1:
+        if items >= 2 * ITEMS_FOR_A_THREAD and (count := self.thread_count()) > 1:
             # libgomp replaces its threads when the size of the team changes, so it is all of them or one.
             job = job_type()
             write(job, 8 * ZEROED_WORDS, threads.YIELD_ADDRESS, count * CLAIMS_FOR_A_THREAD, *words)
@@ -103,11 +109,15 @@ class HostDevice(Device):
         self.launch(kernel, items * ITEMS_FOR_A_THREAD // 8, *arguments)
 
     def scratch(self, size: int) -> int:
-        if size > ctypes.sizeof(SMALL_SCRATCH):
-            return super().scratch(size)
-        memory = SMALL_SCRATCH()
-        self.held.append(memory)
-        return ctypes.addressof(memory)
+        if size > self.room:
+            if size > SMALL_SCRATCH:
+                return super().scratch(size)
+            block = _Block()
+            self.held.append(block)
+            self.free, self.room = ctypes.addressof(block), SMALL_SCRATCH
+        address, taken = self.free, size + 15 & -16
+        self.free, self.room = address + taken, self.room - taken
+        return address
 
     def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
         return _tile(extent.heads, extent.width, work, cost, most_lanes)
@@ -125,13 +135,13 @@ class HostDevice(Device):
         tile = _tile(extent.heads, extent.width, reduction.message.work, REDUCERS[reduction.reducer].cost, 16)
         items = extent.edges + extent.groups
         length = min(max(CHUNK_NUMBERS // (extent.heads * extent.width), SHORTEST_CHUNK), LONGEST_CHUNK)
-        length = max(length, items // MOST_CHUNKS)
+        across = _column_tile(reduction, segments, extent)
+        length = max(4 * length if across else length, items // MOST_CHUNKS)  # Its lanes keep each sum as short.
         count = -(-items // length)
         row_bytes = reduction.state_bytes(extent, tile)
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        across = _column_tile(reduction, segments, extent)
         self.launch_rows(reduce_segments, items, extent, tile, reduction, segments, chunks, extent, tile, check, across)
 
     def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
@@ -167,7 +177,9 @@ class HostDevice(Device):
             pairs = self.scratch(2 * item * edges)
             halves = (Table(pairs + offset, 0, 2 * item, format) for offset in (0, item))
             partition = sorting.Partition(shift, self.column(buckets, I64), *halves)
-        slices = min(threads.thread_count(), 2 * edges // buckets, edges // ITEMS_FOR_A_THREAD) or 1
+        slices = 1
+        if edges >= max(2 * ITEMS_FOR_A_THREAD, buckets):
+            slices = min(self.thread_count(), 2 * edges // buckets, edges // ITEMS_FOR_A_THREAD)
         scratch = self.column(slices * (buckets + sorting.CURSOR_GAP), order.format), self.column(slices, I64)
         arguments = keys, offsets, order, sorting.Counting(edges, groups, slices, *scratch), partition, check
         self.launch(sorting.counting_sort, edges if slices > 1 else 0, *arguments)

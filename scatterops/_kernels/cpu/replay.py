@@ -14,7 +14,6 @@ from ..device import Operation
 from ..unknowns import Script
 from .compiler import Compiled
 from .device import HostDevice
-from .threads import thread_count
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
 Plan = Callable[[HostDevice, Sequence[Buffer | None], Sequence[Any]], list[Buffer] | None]
@@ -41,6 +40,9 @@ class _Planner(HostDevice):
 
     def scratch(self, size: int) -> int:
         return self._address(self._new_name(f"device.scratch({size!r})"))
+
+    def thread_count(self) -> Any:
+        return self.script.unknown("device.thread_count()", super().thread_count())
 
     def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
         name = f"kernel{len(self.kernels)}"
@@ -73,12 +75,15 @@ def _no_plan(*_: Any) -> None:
 
 class ReplayingDevice(HostDevice):
     def perform(self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any]) -> list[Buffer]:
-        kind = list(options)
+        kind = [operation.name, *options]
         for number in operation.lengths:
-            kind[number] = None
+            kind[number + 1] = None
         for buffer in buffers:
-            kind.append(buffer and (len(buffer.shape), buffer.shape[1:], buffer.steps, buffer.format))
-        plans = _plans_for(operation.name, thread_count(), *kind)
+            if buffer is None:
+                kind.append(None)
+            else:
+                kind += len(buffer.shape), buffer.shape[1:], buffer.steps, buffer.format
+        plans = _plans_for(*kind)
         for plan in plans:
             outs = plan(self, buffers, options)
             if outs is not None:

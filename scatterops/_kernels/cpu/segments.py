@@ -89,7 +89,7 @@ def _accumulate(
 
     def ahead_of(position: Value) -> Prefetch:
         if scattered:
-            later = minimum(position + clamp(SCATTERED_BYTES_AHEAD // row_bytes, 4, 32), extent.edges - 1)
+            later = minimum(position + clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32), extent.edges - 1)
             return prefetch_scattered(scattered, row.batch, segments.edge_at(later), extent, tile)
         # The hardware keeps ahead of a stream by itself, unless decoding or short rows fill its window with work.
         streamed = [t for t in tables if t.role == EDGE and (ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2)]

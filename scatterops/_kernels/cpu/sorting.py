@@ -8,10 +8,12 @@ from ..control import Variable, loop, search, unrolled, when
 from ..faults import check_entry, check_key
 from ..prefetching import CACHE_LINE
 from ..tables import Table
-from ..values import I64, U64, Value, maximum, minimum, select
+from ..target import FIRST_COLUMN
+from ..values import I64, U64, Value, as_value, maximum, minimum, select
 from .target import host
 
 EDGES_AHEAD = 16
+SCANNED = 8
 CURSOR_GAP = 1024  # between the slices, or each thread would prefetch lines that the next one writes
 CACHED_KEYS = 16384  # checked and then read again from the cache
 
@@ -39,10 +41,18 @@ def _open_groups(keys: Table, offsets: Table, begin: Value, stop: Value, before:
     continued = search(stop - begin, lambda edge: keys[begin + edge] <= before)
     for back in unrolled(1, stop - begin - continued + 1, 8):  # Backwards, so that each group keeps its first edge.
         offsets[keys[stop - back]] = stop - back
-    start = Variable(stop)
-    for back in unrolled(0, last - before, 2):
-        start.set(minimum(start.get(), offsets[last - back]))
-        offsets[last - back] = start.get()
+    # An empty group starts where the next one does: a running minimum from the back, a vector at a time.
+    start, rest = Variable(as_value(stop, offsets.format).spread(SCANNED)), (last - before) & (SCANNED - 1)
+    for done in loop(SCANNED, last - before + 1, SCANNED):
+        starts = offsets.fetch_rows(FIRST_COLUMN, last + 1 - done, SCANNED)
+        for step in (1, 2, 4):
+            starts = minimum(starts, starts.shuffle([min(lane + step, SCANNED - 1) for lane in range(SCANNED)]))
+        offsets[last + 1 - done] = minimum(starts, start.get())
+        start.set(minimum(start.get(), starts.shuffle([0] * SCANNED)))
+    following = Variable(start.get().shuffle([0]))
+    for back in loop(0, rest):
+        following.set(minimum(following.get(), offsets[before + rest - back]))
+        offsets[before + rest - back] = following.get()
 
 
 class Counting(NamedTuple):
