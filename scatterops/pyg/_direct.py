@@ -1,7 +1,6 @@
 """The route of small graphs, where a sort would cost more than it saves.
 
-It runs PyG's own operations and so gives its bits. It saves the Python around them, and prepares the edges once
-for all layers.
+It runs the same torch operations as PyG. It saves the Python around them, and prepares the edges once for all layers.
 """
 
 from __future__ import annotations
@@ -63,12 +62,10 @@ def at_targets(values: Tensor, ends: Ends) -> Tensor:
 def _reduce(messages: Tensor, ends: Ends, reduce: str) -> Tensor:
     if reduce == "mean":
         return utils.scatter(messages, ends.targets, 0, ends.size, reduce)
-    shape = messages.shape
-    if reduce == "sum" and len(shape) == 2 and shape[1] % 16 == 0:  # Here torch expands the index itself.
-        return messages.new_zeros(ends.size, shape[1]).index_add_(0, ends.targets, messages)
-    out, index = messages.new_zeros(ends.size, *shape[1:]), ends.targets.view(-1, *[1] * (len(shape) - 1)).expand(shape)
+    out = messages.new_zeros(ends.size, *messages.shape[1:])
     if reduce == "sum":
-        return out.scatter_add_(0, index, messages)
+        return out.index_add_(0, ends.targets, messages)  # It is PyG's `scatter_add_`, with the index expanded in C++.
+    index = ends.targets.view(-1, *[1] * (messages.dim() - 1)).expand_as(messages)
     return out.scatter_reduce_(0, index, messages, f"a{reduce}", include_self=False)
 
 

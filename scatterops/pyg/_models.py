@@ -67,7 +67,7 @@ def accelerate(model: Model) -> Model:
 def report(model: Module) -> dict[str, str]:
     """For each message passing layer, by name: "fused", or "not fused: " and the reason, as things stand now.
 
-    A fused layer still leaves small graphs and sparse adjacency matrices to PyG.
+    A fused layer still leaves small graphs to torch's operations, and sparse adjacency matrices to PyG.
 
     >>> from torch.nn import ModuleDict
     >>> from torch_geometric.nn import GCNConv, TAGConv

@@ -1,4 +1,4 @@
-"""Which tensors go to our kernels. Small calls stay with PyG, whose fixed costs are lower."""
+"""Which tensors go to our kernels. Small calls stay with torch, whose fixed costs are lower."""
 
 from __future__ import annotations
 
