@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import torch
 
 Contestants = dict[str, Callable[[], Any]]
 FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_FOR_ROUNDS = 3, 25, 0.15
+CLOSE_RACE = 150, 8  # rounds and seconds. It counts medians, since a best time is not good to a few percent.
 HOPELESS = 2  # a peer this many times slower than one of its kind is timed once
 
 
@@ -62,7 +64,7 @@ def race(
     is_right: Callable[[Any], bool],
     rivals: tuple[str, ...] = (),
     pacers: Contestants | None = None,
-    seconds: float = SECONDS_FOR_ROUNDS,
+    is_close: bool = False,
 ) -> tuple[dict[str, float], list[str]]:
     """The best time of each, interleaved, and the peers whose result is wrong. A wrong result of ours is an error."""
     for name, function in ours.items():
@@ -84,14 +86,15 @@ def race(
         | {name: peers[name] for name in peers if first[name] < HOPELESS * best_of_kind(name) + 0.02}
     )
     samples: dict[str, list[float]] = {name: [first[name]] if name in first else [] for name in running}
+    most_rounds, seconds = CLOSE_RACE if is_close else (MOST_ROUNDS, SECONDS_FOR_ROUNDS)
     deadline = time.perf_counter() + seconds
-    for turn in range(MOST_ROUNDS):
+    for turn in range(most_rounds):
         if turn >= FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
         names = list(running)
         for name in names[turn % len(names) :] + names[: turn % len(names)]:  # Nobody always follows the same one.
             samples[name].append(timed(running[name], device)[0])
-    return first | {name: min(times) for name, times in samples.items()}, wrong
+    return first | {name: (statistics.median if is_close else min)(times) for name, times in samples.items()}, wrong
 
 
 def agrees(actual: Any, expected: torch.Tensor, drift: float = 0) -> bool:

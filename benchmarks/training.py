@@ -16,7 +16,6 @@ from .memory import peak_bytes
 from .timing import Row, agrees, race, sample
 
 WIDTH = 64
-SECONDS = 4  # Small batches differ by a few percent, which takes many rounds to see.
 LAYERS: dict[str, Callable[[], torch.nn.Module]] = {
     "GCN": lambda: nn.GCNConv(WIDTH, WIDTH),
     "SAGE-max": lambda: nn.SAGEConv(WIDTH, WIDTH, aggr="max"),
@@ -56,7 +55,7 @@ def _compare(layer: str, batches: list[Any], device: str, graph: str, target: fl
         expected = sample(copy.deepcopy(stock).double()(batches[-1][0].double(), batches[-1][1]))
     steps = _step(scatterops.pyg.accelerate(copy.deepcopy(stock)), batches), _step(stock, batches)
     contestants = {"ours": steps[0]}, {"stock PyG": steps[1]}
-    times, wrong = race(*contestants, device, lambda out: agrees(out, expected), seconds=SECONDS)
+    times, wrong = race(*contestants, device, lambda out: agrees(out, expected), is_close=len(batches) > 1)
     note = "peak memory {:.0f} MB, stock {:.0f} MB".format(*(peak_bytes(step, device) / 1e6 for step in steps))
     yield Row(
         f"{layer} step", graph, WIDTH, "float32", "", True, times.pop("ours"), times, wrong, (), target, note=note

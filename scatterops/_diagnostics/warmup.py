@@ -14,6 +14,7 @@ import scatterops as so
 
 from .._frameworks.numpy import dtype_named
 from .._kernels import cache
+from .._kernels.cpu.device import MOST_BUCKETS, WORTH_PARTITIONING
 from . import libraries
 from .libraries import Library
 from .progress import show_progress
@@ -96,6 +97,14 @@ def _exercise(calls: Callable[[_Inputs], Iterator[Any]], given: _Inputs) -> None
         result.sum().backward()  # Its gradient is an expanded scalar.
 
 
+def _sort_millions(index_formats: Sequence[str]) -> None:
+    """The CPU has another kernel for these, with and without the check."""
+    for index_format in index_formats:
+        index = np.arange(WORTH_PARTITIONING, dtype=index_format) % (2 * MOST_BUCKETS)
+        so.Groups(index)
+        so.scatter_logsumexp(np.ones(len(index), np.float32), index)
+
+
 def _libraries_for(devices: Sequence[str]) -> list[Library]:
     """One library for each device, since all share the kernels: torch where it can, for the backward ones."""
     gpus = 0 if set(devices) == {"cpu"} else libraries.gpu_count()
@@ -143,6 +152,8 @@ def run(
         show_progress(done, total, f"{library.device} {format} {index_format} width {width} {family}")
         for nodes, edges in SIZES:
             _exercise(FAMILIES[family], _Inputs(library, format, index_format, width, nodes, edges))
+    if any(library.device == "cpu" for library in chosen):
+        _sort_millions(index_formats)
     so.synchronize()
     show_progress(total, total, "done")
     for library in chosen:

@@ -123,9 +123,7 @@ class HostDevice(Device):
         return _tile(extent.heads, extent.width, work, cost, most_lanes)
 
     def divides_by_group(self, extent: Extent, format: str) -> bool:
-        if extent.width <= NARROW:
-            return extent.groups <= extent.edges
-        return ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges
+        return extent.width <= NARROW or (ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges)
 
     def dot_lanes(self, work: str) -> int:
         """A dot product's order of sums follows the lanes, so every CPU uses the same ones."""
@@ -159,7 +157,7 @@ class HostDevice(Device):
         slices = min(max(shares // 4, min(shares, 2), 1), MOST_SLICES)
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         states = States.at(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)
-        arguments = reduction, keys, states, slices, range(1, slices) if slices <= 2 else None, extent, tile, check
+        arguments = reduction, keys, states, slices, extent, tile, check
         self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)
         return True
 

@@ -6,7 +6,7 @@ of slices depends on the input alone, and so do the bits.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from typing import Any
 
 from ..control import Variable, Variables, loop, runs, unrolled, when
@@ -67,7 +67,13 @@ class _Totals:
                 if self.counts:
                     self.counts[key] = self.counts[key] + 1
 
-    def finish(self, group: Value, later_slices: Callable[[], Iterable[Any]]) -> None:
+    def finish(self, group: Value, slices: Value) -> None:
+        def later_slices() -> Iterator[Any]:
+            with when(slices > 1):  # Two is the usual number, and needs no loop.
+                yield 1
+                with when(slices > 2, likely=False):
+                    yield from loop(2, slices)
+
         extent, reduction = self.row.extent, self.reduction
         count = Variable(self.counts[group] if self.counts else 0)
         if self.counts:
@@ -82,16 +88,8 @@ class _Totals:
 
 
 def reduce_unsorted(
-    reduction: Reduction,
-    keys: Table,
-    states: States,
-    slices: Value,
-    few: range | None,
-    extent: Extent,
-    tile: Tile,
-    check: bool,
+    reduction: Reduction, keys: Table, states: States, slices: Value, extent: Extent, tile: Tile, check: bool
 ) -> None:
-    """`few` is `range(1, slices)`, where that is compiled in."""
     for task in host().each(extent.batches * slices):
         batch, part = divmod(task, slices)
         totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * extent.groups)
@@ -104,4 +102,4 @@ def reduce_unsorted(
 
     for group, row in host().rows(extent.groups, extent, tile):
         totals = _Totals(reduction, states, row, row.batch * slices * extent.groups)
-        totals.finish(group, lambda: loop(1, slices) if few is None else few)
+        totals.finish(group, slices)
