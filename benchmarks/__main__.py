@@ -100,7 +100,7 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "results.md").write_text("\n".join(tables))
     (options.output / "results.json").write_text(json.dumps([dataclasses.asdict(row) for row in rows]))
-    if any(row.call in report.PLOTTED for row in rows):
+    if any(map(report.is_plotted, rows)):
         report.plot(rows, machine, options.output / "speed.png")
     print("\n".join(tables[:3]), f"Every row is in {options.output / 'results.md'}", sep="\n")
     if failures:

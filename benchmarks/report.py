@@ -96,16 +96,21 @@ def costs_table(costs: Sequence[Cost]) -> str:
     return _table(("Cost", "Measured", "Limit"), lines)
 
 
+def is_plotted(row: Row) -> bool:
+    return row.call in PLOTTED and (row.graph, row.dtype, row.reduce, row.backward) == (
+        NAMES[0],
+        "float32",
+        "sum",
+        False,
+    )
+
+
 def plot(rows: Sequence[Row], machine: str, path: Path) -> None:
     figure = Figure(figsize=(12, 3.6), layout="constrained")
     figure.suptitle(f"float32 sums over the power-law graph; lower is better. {machine}", fontsize=10)
     colours: dict[str, str] = {}
     for axes, call in zip(figure.subplots(1, len(PLOTTED), sharey=True), PLOTTED, strict=True):
-        cells = [
-            r
-            for r in rows
-            if (r.call, r.graph, r.dtype, r.reduce, r.backward) == (call, NAMES[0], "float32", "sum", False)
-        ]
+        cells = [row for row in rows if row.call == call and is_plotted(row)]
         for peer in dict.fromkeys(name for row in cells for name in row.peers):
             points = [(row.width, row.peers[peer] * 1e3) for row in cells if peer in row.peers]
             label = None if peer in colours else peer

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 Contestants = dict[str, Callable[[], Any]]
-FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_FOR_ROUNDS = 3, 25, 0.15
-CLOSE_RACE = 150, 8  # rounds and seconds. It counts medians, since a best time is not good to a few percent.
+FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_FOR_ROUNDS = 2, 12, 0.15
+# The price of fresh memory depends on who freed it and when, up to fivefold. So everybody also follows itself.
+CALLS_IN_A_ROW = 2
+CLOSE_RACE = 75, 8  # rounds and seconds. It counts medians, since a best time is not good to a few percent.
 HOPELESS = 2  # a peer this many times slower than one of its kind is timed once
 
 
@@ -91,9 +93,8 @@ def race(
     for turn in range(most_rounds):
         if turn >= FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
-        names = list(running)
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:  # Nobody always follows the same one.
-            samples[name].append(timed(running[name], device)[0])
+        for name in reversed(running) if turn % 2 else running:
+            samples[name] += [timed(running[name], device)[0] for _ in range(CALLS_IN_A_ROW)]
     return first | {name: (statistics.median if is_close else min)(times) for name, times in samples.items()}, wrong
 
 
