@@ -278,6 +278,20 @@ def test_a_small_graph_is_never_stale_and_gets_pygs_errors(name, direct):
 
 
 @every_layer
+def test_a_small_graph_saves_no_more_for_its_gradient_than_pyg(name, direct):
+    def saved_floats(model):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda x: x):
+            model(x, edge_index)
+        return sum(tensor.numel() for tensor in saved if tensor.is_floating_point())
+
+    stock, edge_index = Two(name), torch.randint(NODES, (2, EDGES))
+    x = torch.randn(NODES, WIDTH, requires_grad=True)
+    assert saved_floats(accelerate(copy.deepcopy(stock))) <= saved_floats(stock)
+    assert len(direct) == 2
+
+
+@every_layer
 def test_a_small_graph_is_not_kept_alive(name, direct):
     model, edge_index = accelerate(Two(name)), edges()
     model(features(), edge_index)

@@ -63,9 +63,9 @@ def _reduce(messages: Tensor, ends: Ends, reduce: str) -> Tensor:
     if reduce == "mean":
         return utils.scatter(messages, ends.targets, 0, ends.size, reduce)
     out = messages.new_zeros(ends.size, *messages.shape[1:])
-    if reduce == "sum":
-        return out.index_add_(0, ends.targets, messages)  # It is PyG's `scatter_add_`, with the index expanded in C++.
     index = ends.targets.view(-1, *[1] * (messages.dim() - 1)).expand_as(messages)
+    if reduce == "sum":
+        return out.scatter_add_(0, index, messages)  # `index_add_` would keep the messages for its gradient.
     return out.scatter_reduce_(0, index, messages, f"a{reduce}", include_self=False)
 
 
