@@ -12,11 +12,10 @@ from typing import Any
 import torch
 
 Contestants = dict[str, Callable[[], Any]]
-FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_FOR_ROUNDS = 2, 12, 0.15
-# The price of fresh memory depends on who freed it and when, up to fivefold. So everybody also follows itself.
-CALLS_IN_A_ROW = 2
-CLOSE_RACE = 75, 8  # rounds and seconds. It counts medians, since a best time is not good to a few percent.
+FEWEST_CALLS, MOST_ROUNDS, SECONDS_FOR_ROUNDS = 3, 25, 0.15
+CLOSE_RACE = 150, 8  # rounds and seconds. It counts medians, since a best time is not good to a few percent.
 HOPELESS = 2  # a peer this many times slower than one of its kind is timed once
+FRESH_FROM_SYSTEM = 32 << 20  # bytes. malloc recycles smaller blocks.
 
 
 @dataclass
@@ -70,8 +69,13 @@ def race(
 ) -> tuple[dict[str, float], list[str]]:
     """The best time of each, interleaved, and the peers whose result is wrong. A wrong result of ours is an error."""
     for name, function in ours.items():
-        if not is_right(function()):
+        if not is_right(result := function()):
             raise AssertionError(f"{name} disagrees with float64")
+    # Fresh pages cost up to five times more unless they were just freed, so then everybody also follows itself.
+    # Elsewhere nobody does: warm threads and caches would flatter a short parallel call.
+    largest = max(part.nbytes for part in (result if isinstance(result, list) else [result]))
+    in_a_row = 2 if largest >= FRESH_FROM_SYSTEM else 1
+    del result
     first, wrong = {}, []
     for name, function in peers.items():
         first[name], result = timed(function, device)
@@ -91,10 +95,11 @@ def race(
     most_rounds, seconds = CLOSE_RACE if is_close else (MOST_ROUNDS, SECONDS_FOR_ROUNDS)
     deadline = time.perf_counter() + seconds
     for turn in range(most_rounds):
-        if turn >= FEWEST_ROUNDS and time.perf_counter() > deadline:
+        if turn * in_a_row >= FEWEST_CALLS and time.perf_counter() > deadline:
             break
-        for name in reversed(running) if turn % 2 else running:
-            samples[name] += [timed(running[name], device)[0] for _ in range(CALLS_IN_A_ROW)]
+        names = list(running)
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            samples[name] += [timed(running[name], device)[0] for _ in range(in_a_row)]
     return first | {name: (statistics.median if is_close else min)(times) for name, times in samples.items()}, wrong
 
 
