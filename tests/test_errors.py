@@ -138,6 +138,10 @@ def read_only(array):
 
 
 GROUPS, GRAPH = so.Groups(INDEX), so.Graph(EDGES, 4)
+# An older NumPy refuses to export a read-only array at all.
+READ_ONLY_EXPORT = (
+    (ValueError, "out is read-only") if np.lib.NumpyVersion(np.__version__) >= "2.1.0" else (BufferError, "readonly")
+)
 BAD_ARGUMENTS = [
     (lambda: so.scatter(X, INDEX, reduce="median"), ValueError, "reduce must be one of"),
     (lambda: so.scatter(X, INDEX[:3]), ValueError, "index of shape (3,) does not broadcast to src of shape (4,)"),
@@ -164,7 +168,7 @@ BAD_ARGUMENTS = [
     (lambda: so.scatter(X, INDEX, out=np.zeros(3)), TypeError, "out has type float64"),
     (lambda: so.scatter(ROWS, INDEX, 0, ROWS[:, :3].copy()), ValueError, "out of shape (4, 3)"),
     (lambda: so.scatter(X, INDEX, out=read_only(X.copy())), ValueError, "out is read-only"),
-    (lambda: so.scatter(X, INDEX, out=Stranger(read_only(X.copy()), 0)), ValueError, "out is read-only"),
+    (lambda: so.scatter(X, INDEX, out=Stranger(read_only(X.copy()), 0)), *READ_ONLY_EXPORT),
     (lambda: so.scatter(X, INDEX, out=X[1:]), ValueError, "out overlaps src"),
     (lambda: so.scatter(INDEX.copy(), INDEX, out=INDEX), ValueError, "out overlaps index"),
     (

@@ -35,6 +35,18 @@ def is_transforming() -> bool:
     )
 
 
+def _is_exporting_before_2_7() -> bool:
+    """Only for use while compiling. A non-strict export sets the flag, and a strict one is a mode of Dynamo."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return torch.compiler._is_compiling_flag or InstructionTranslator.current_tx().export
+
+
+# Dynamo runs it, and does not read it. `assume_constant_result` would say so too, but imports Dynamo.
+_is_exporting_before_2_7._dynamo_marked_constant = True  # type: ignore[attr-defined]
+is_exporting = getattr(torch.compiler, "is_exporting", _is_exporting_before_2_7)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its values are in its own memory, on a device with our kernels."""
     return type(tensor) in _PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor)
