@@ -97,12 +97,8 @@ def costs_table(costs: Sequence[Cost]) -> str:
 
 
 def is_plotted(row: Row) -> bool:
-    return row.call in PLOTTED and (row.graph, row.dtype, row.reduce, row.backward) == (
-        NAMES[0],
-        "float32",
-        "sum",
-        False,
-    )
+    workload = row.graph, row.dtype, row.reduce, row.backward
+    return row.call in PLOTTED and workload == (NAMES[0], "float32", "sum", False)
 
 
 def plot(rows: Sequence[Row], machine: str, path: Path) -> None:

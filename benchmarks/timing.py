@@ -71,7 +71,7 @@ def race(
     for name, function in ours.items():
         if not is_right(result := function()):
             raise AssertionError(f"{name} disagrees with float64")
-    # Fresh pages cost up to five times more unless they were just freed, so then everybody also follows itself.
+    # Fresh pages cost several times more unless they were just freed, so then everybody also follows itself.
     # Elsewhere nobody does: warm threads and caches would flatter a short parallel call.
     largest = max(part.nbytes for part in (result if isinstance(result, list) else [result]))
     in_a_row = 2 if largest >= FRESH_FROM_SYSTEM else 1

@@ -285,9 +285,9 @@ def test_a_small_graph_saves_no_more_for_its_gradient_than_pyg(name, direct):
             model(x, edge_index)
         return sum(tensor.numel() for tensor in saved if tensor.is_floating_point())
 
-    stock, edge_index = Two(name), torch.randint(NODES, (2, EDGES))
-    x = torch.randn(NODES, WIDTH, requires_grad=True)
-    assert saved_floats(accelerate(copy.deepcopy(stock))) <= saved_floats(stock)
+    ours, stock = twins(Two(name))
+    x, edge_index = features(), edges()
+    assert saved_floats(ours) <= saved_floats(stock)
     assert len(direct) == 2
 
 
