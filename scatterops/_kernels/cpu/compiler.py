@@ -57,7 +57,8 @@ def vector_bytes() -> int:
 
 def emit_kernel(builder: ir.IRBuilder, job: ir.Value, kernel: Kernel, signature: Any, cpu: Processor) -> None:
     # Without the instruction, LLVM would call a float16 routine that the process may not have.
-    host = HostTarget(Value(job, I64), converts_half=cpu.has("f16c") or cpu.triple.startswith(("aarch64", "arm64")))
+    converts_half = cpu.has("f16c") or cpu.triple.startswith(("aarch64", "arm64"))
+    host = HostTarget(Value(job, I64), converts_half, has_avx2_registers=cpu.has("avx2") and not cpu.has("avx512f"))
     emit(builder, host, lambda: kernel(*unpack(signature, map(host.word, itertools.count(FIRST_ARGUMENT)))))
 
 

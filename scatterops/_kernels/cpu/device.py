@@ -32,7 +32,8 @@ ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has w
 CLAIMS_FOR_A_THREAD = 3
 UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 CHUNK_NUMBERS = 65536
-SHORTEST_CHUNK, LONGEST_CHUNK, MOST_CHUNKS = 64, 4096, 4096
+SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
+ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a merge.
 WORTH_HUGE_PAGES = 4 << 20  # bytes
 MOST_SLICES = 16
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
@@ -132,7 +133,8 @@ class HostDevice(Device):
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
         tile = _tile(extent.heads, extent.width, reduction.message.work, REDUCERS[reduction.reducer].cost, 16)
         items = extent.edges + extent.groups
-        length = min(max(CHUNK_NUMBERS // (extent.heads * extent.width), SHORTEST_CHUNK), LONGEST_CHUNK)
+        shortest = max(CHUNK_NUMBERS // (extent.heads * extent.width), SHORTEST_CHUNK)
+        length = min(max(shortest, items // ENOUGH_CHUNKS), LONGEST_CHUNK)
         across = _column_tile(reduction, segments, extent)
         length = max(4 * length if across else length, items // MOST_CHUNKS)  # Its lanes keep each sum as short.
         count = -(-items // length)

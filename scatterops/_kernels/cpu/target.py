@@ -89,9 +89,10 @@ class HostTarget(Target):
     prefetches = True
     run_length = 4096
 
-    def __init__(self, job: Value, converts_half: bool) -> None:
+    def __init__(self, job: Value, converts_half: bool, has_avx2_registers: bool) -> None:
         self.job = job
         self.converts_half = converts_half
+        self.has_avx2_registers = has_avx2_registers
         self.phases = 0
 
     def word(self, number: int) -> Value:
@@ -118,6 +119,13 @@ class HostTarget(Target):
     def prefetch(self, address: Value) -> None:
         read, keep_in_all_levels, data = (constant(flag, I32) for flag in (0, 3, 1))
         call("llvm.prefetch.p0", None, Value(_pointer(address, ir_type(I32)), I64), read, keep_in_all_levels, data)
+
+    def in_order(self, value: Value) -> Value:
+        """Computes a vector before any later load. LLVM would load a whole row first, and spill its 16 registers."""
+        if not self.has_avx2_registers or value.lanes * BITS[value.kind] != 256:
+            return value
+        signature = ir.FunctionType(value.node.type, [value.node.type])
+        return Value(builder().asm(signature, "", "=x,0,~{memory}", [value.node], side_effect=True), value.kind)
 
     def ranges(self, count: Any, most: Any = None) -> Iterator[tuple[Value, Value]]:
         """A phase: the ranges of 0..count that this thread claims. After a fault, later phases do nothing."""

@@ -1,0 +1,80 @@
+"""The CPU's inner loop: the rows of one group, reduced into one row of state."""
+
+from __future__ import annotations
+
+from ..control import Variables, runs
+from ..formats import ITEM_SIZE
+from ..messages import Edge
+from ..prefetching import Prefetch, prefetch_scattered
+from ..reducers import REDUCERS, State
+from ..reductions import Reduction, Segments, States
+from ..tables import EDGE, ROW, SOURCE
+from ..target import FIRST_COLUMN, Place
+from ..values import Value, clamp, minimum
+from .target import HostRow, host
+
+SCATTERED_BYTES_AHEAD, STREAMED_BYTES_AHEAD = 4096, 1024
+LONG_ROWS_TOGETHER = 4  # Memory serves several scattered rows at once faster than one after another.
+ROOMY_STATE = 8  # vectors. Beside them, 16 registers have room for a whole row of messages.
+
+
+class Accumulator:
+    """The state is in registers if the row's loops are unrolled, and otherwise in a row of scratch."""
+
+    def __init__(
+        self, reduction: Reduction, segments: Segments, row: HostRow, scratch: States, scratch_row: Value
+    ) -> None:
+        self.reduction, self.segments, self.row = reduction, segments, row
+        self.scratch, self.scratch_row = scratch, scratch_row
+        extent, tile, tables = row.extent, row.tile, reduction.message.tables
+        self.registers = [Variables(reduction.identity(tile.lanes)) for _ in range(tile.heads * tile.vectors)]
+        self.is_hot = REDUCERS[reduction.reducer].cost <= 2
+        self.scattered = [t for t in tables if t.role == SOURCE or (t.role == EDGE and segments.order is not None)]
+        row_bytes = extent.heads * extent.width * ITEM_SIZE[tables[0].format]
+        self.rows_ahead = (
+            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32)
+            if self.scattered
+            else STREAMED_BYTES_AHEAD // row_bytes + 1
+        )
+
+    def __getitem__(self, place: Place) -> State:
+        if self.registers:
+            return self.registers[place.slot].get()
+        return self.scratch.load(self.reduction, place, self.scratch_row)
+
+    def __setitem__(self, place: Place, state: State) -> None:
+        if self.registers:
+            self.registers[place.slot].set(state)
+        else:
+            self.scratch.store(place, self.scratch_row, state)
+
+    def _ahead_of(self, position: Value) -> Prefetch:
+        extent, tile, later = self.row.extent, self.row.tile, position + self.rows_ahead
+        if self.scattered:
+            edge = self.segments.edge_at(minimum(later, extent.edges - 1))
+            return prefetch_scattered(self.scattered, self.row.batch, edge, extent, tile)
+        # The hardware keeps ahead of a stream by itself, unless decoding or short rows fill its window with work.
+        tables = self.reduction.message.tables
+        streamed = [t for t in tables if t.role == EDGE and (ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2)]
+        return Prefetch(streamed if tile.lanes >= 8 else [], Edge(later))
+
+    def _factors(self, edge: Edge) -> list[Value | None]:
+        """The numbers that serve a whole row. LLVM would load them again after each store to scratch."""
+        first, tables = FIRST_COLUMN._replace(batch=self.row.batch), self.reduction.message.tables
+        return [table.fetch(first, edge.row_of(table)) if table.per == ROW else None for table in tables]
+
+    def reduce(self, group: Value, begin: Value, end: Value) -> None:
+        """Leaves the state of positions `begin:end`."""
+        for place in self.row.places(self.is_hot):
+            self[place] = self.reduction.identity(place.lanes)
+        for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
+            edges, places = [self.segments.edge_at(position, group) for position in run], self.row.places(self.is_hot)
+            for position in run:
+                places = self._ahead_of(position).during(places)
+            factors = [self._factors(edge) for edge in edges]
+            for place in places:
+                state = self[place]
+                for edge, fetched in zip(edges, factors, strict=True):
+                    state = self.reduction.step(state, place, edge, fetched)
+                is_crowded = len(self.registers) * len(state) > ROOMY_STATE
+                self[place] = tuple(map(host().in_order, state)) if is_crowded else state
