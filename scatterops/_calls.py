@@ -28,8 +28,9 @@ class Call:
         else:
             name = "indptr" if kind == OFFSETS else "index"
             self.index, _ = accept_index(index, name)
-            self.dim = len(self.index.shape) - 1 if dim is LAST_OF_INDEX else axis_of(dim, shape)
-            check_broadcast(self.index, name, shape, self.dim, is_gather or kind == OFFSETS)
+            own = self.index.shape
+            self.dim = len(own) - 1 if dim is LAST_OF_INDEX else axis_of(dim, shape)
+            check_broadcast(own, name, shape, self.dim, is_gather or kind == OFFSETS)
         self.out = None if out is None else accept_out(out, shape, self.dim, result_format(self.format))
         self.backend: Backend = framework.backend(self.src, self.index, self.out)
 

@@ -55,9 +55,8 @@ def size_from(value: Any, backend: Backend, name: str) -> Any:
     return size
 
 
-def check_broadcast(index: Array, name: str, shape: tuple[Any, ...], dim: int, is_free_along_dim: bool) -> None:
-    """A 1-D index lies along `dim`, and any other along the leading axes. Size 1 expands."""
-    own = index.shape
+def check_broadcast(own: tuple[Any, ...], name: str, shape: tuple[Any, ...], dim: int, is_free_along_dim: bool) -> None:
+    """`own` is the shape of an index. A 1-D one lies along `dim`, and any other along the leading axes. Size 1 expands."""
     if len(own) == 1 and (is_free_along_dim or own[0] == shape[dim]):
         return
     first = dim if len(own) == 1 else 0

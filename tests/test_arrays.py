@@ -37,6 +37,7 @@ def launched(monkeypatch):
         if library.is_cuda:
             monkeypatch.setattr("scatterops._kernels.cuda.device.pack", pack)
         else:
+            monkeypatch.setattr("scatterops._kernels.cpu.replay._plans_for", lambda *kind: [])  # A plan starts itself.
             monkeypatch.setattr(HostDevice, "start", lambda *call: (seen.update(call[-1]), start(*call)))
         return seen
 

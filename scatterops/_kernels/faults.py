@@ -38,7 +38,7 @@ _ERRORS = {
 
 
 def raise_fault(record: Sequence[int], context: str = "") -> NoReturn:
-    fault, position, value, limit = record
+    fault, position, value, limit = record[:RECORD_WORDS]
     error, message = _ERRORS[Fault(fault % UNSIGNED)]
     value = value % 2**64 if fault > UNSIGNED else value
     raise error(message.format(value=value, position=position, limit=limit) + context)

@@ -24,10 +24,12 @@ class Torch(Tensors):
             return _indirect(arrays)
         needs_graph = False
         for array in arrays:
-            if array is not None and isinstance(array, torch.Tensor):  # `isinstance` is slow to say no.
-                if not internals.is_plain(array):
-                    return _indirect(arrays)
+            if array is None:
+                continue
+            if internals.is_plain(array):
                 needs_graph = needs_graph or array.requires_grad
+            elif isinstance(array, torch.Tensor):
+                return _indirect(arrays)
         return EAGER if needs_graph and torch.is_grad_enabled() else self
 
     def address_of(self, array: Array) -> int:

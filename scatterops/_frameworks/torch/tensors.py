@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 
 from ..._kernels.buffers import HOST, Buffer, Shape
 from ..._kernels.cpu.device import WORTH_HUGE_PAGES, advise_huge_pages
-from ..._kernels.formats import ITEM_SIZE
+from ..._kernels.formats import COMPLEX_PARTS, ITEM_SIZE
 from ..._primitives.backend import Array
 from ..._primitives.derivatives import Calculus
 from ..base import Framework
@@ -21,7 +23,12 @@ from . import internals
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
 FORMATS = {dtype: name for name, dtype in DTYPES.items()}
-_CPU = torch.device("cpu")
+
+
+@functools.lru_cache(maxsize=256)
+def _c_order(row_shape: Shape) -> Shape:
+    """The strides that `torch.empty` gives to any number of such rows."""
+    return tuple(math.prod(max(length, 1) for length in row_shape[axis:]) for axis in range(len(row_shape) + 1))
 
 
 class TorchCalculus(Calculus):
@@ -66,7 +73,7 @@ class Tensors(Framework, TorchCalculus):
         return torch.are_deterministic_algorithms_enabled()
 
     def format_of(self, array: Array) -> str:
-        if array.layout != torch.strided or array.is_nested:
+        if array.layout is not torch.strided or array.is_nested:
             return "of a sparse or nested tensor"
         return FORMATS.get(array.dtype) or str(array.dtype)
 
@@ -74,9 +81,10 @@ class Tensors(Framework, TorchCalculus):
         return array.resolve_conj().resolve_neg()
 
     def view(self, array: Array) -> Buffer:
-        if array.is_neg() or array.is_conj():
+        format = FORMATS[array.dtype]
+        if array.is_neg() or (format in COMPLEX_PARTS and array.is_conj()):
             array = self.plain(array)
-        address, format = array.data_ptr(), FORMATS[array.dtype]
+        address = array.data_ptr()
         if address == array.storage_offset() * ITEM_SIZE[format] and array.numel():
             if not internals.is_lazy_zero(array):
                 raise ValueError("a tensor has no memory: its storage was freed, or it is on the meta device")
@@ -94,13 +102,13 @@ class Tensors(Framework, TorchCalculus):
         return self.view(array)
 
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
-        tensor = torch.empty(
-            size=shape, dtype=DTYPES[format], device=_CPU if ordinal == HOST else torch.device("cuda", ordinal)
-        )
-        address = tensor.data_ptr()
-        if ordinal == HOST and tensor.nbytes >= WORTH_HUGE_PAGES:
-            advise_huge_pages(address, tensor.nbytes)
-        return Buffer(address, shape, None, format, ordinal, tensor)
+        if ordinal == HOST:
+            tensor = internals.empty_on_cpu(shape, _c_order(shape[1:]) if shape else (), DTYPES[format])
+            if tensor.nbytes >= WORTH_HUGE_PAGES:
+                advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        else:
+            tensor = torch.empty(size=shape, dtype=DTYPES[format], device=torch.device("cuda", ordinal))
+        return Buffer(tensor.data_ptr(), shape, None, format, ordinal, tensor)
 
     def address_of(self, array: Array) -> int:
         return array.data_ptr() if internals.is_plain(array) else 0

@@ -84,4 +84,5 @@ def compiled(kernel: Kernel, signature: Any) -> Compiled:
         name, code = cache.cached(kernel, signature, processor(), lambda: _build(kernel, signature))
         library = _codegen().unserialize_library(code)
         address = library.get_pointer_to_function(name)
-    return Compiled(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), address, library)
+    # With no argument types, ctypes passes the job's address without a conversion.
+    return Compiled(ctypes.CFUNCTYPE(None)(address), address, library)

@@ -15,7 +15,7 @@ import numpy as np
 from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Device, Kernel
-from ..faults import RECORD_WORDS, raise_fault
+from ..faults import raise_fault
 from ..formats import ITEM_SIZE, position_format
 from ..merge_path import Chunks
 from ..reducers import REDUCERS
@@ -29,6 +29,7 @@ from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
+WORTH_THREADS = 2 * ITEMS_FOR_A_THREAD
 CLAIMS_FOR_A_THREAD = 3
 UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 CHUNK_NUMBERS = 65536
@@ -44,9 +45,14 @@ NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max
 
 
 @functools.cache
-def _job_layout(arguments: int) -> tuple[Any, Callable[..., None]]:
+def job_layout(arguments: int) -> tuple[Any, Callable[..., None]]:
     words = FIRST_ARGUMENT + arguments
     return ctypes.c_int64 * words, struct.Struct(f"{words - ZEROED_WORDS}q").pack_into
+
+
+def job_header(claims: int) -> tuple[int, int, int]:
+    """Where to write in a job, and the words that come before a kernel's arguments."""
+    return 8 * ZEROED_WORDS, threads.YIELD_ADDRESS, claims
 
 
 def advise_huge_pages(address: int, size: int) -> None:
@@ -80,6 +86,16 @@ def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Ti
     return Tile(lanes) if is_in_order and extent.edges >= lanes else None
 
 
+def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:
+    """The number of chunks, and their length."""
+    longest = LONGEST_CHUNK * (4 if is_across else 1)  # Lanes across the edges keep each sum as short.
+    length = min(max(CHUNK_NUMBERS // row_numbers, SHORTEST_CHUNK), longest)
+    if items <= length:
+        return 1, length
+    length = max(min(max(length, items // ENOUGH_CHUNKS), longest), items // MOST_CHUNKS)
+    return -(-items // length), length
+
+
 class HostDevice(Device):
     free = room = 0  # what is left of the last small block of scratch
 
@@ -91,20 +107,20 @@ class HostDevice(Device):
         self.start(compiled(kernel, pack(arguments, words)), items, words)
 
     def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
-        job_type, write = _job_layout(len(words))
-        if items >= 2 * ITEMS_FOR_A_THREAD and (count := self.thread_count()) > 1:
+        job_type, write = job_layout(len(words))
+        if items >= WORTH_THREADS and (count := self.thread_count()) > 1:
             # libgomp replaces its threads when the size of the team changes, so it is all of them or one.
             job = job_type()
-            write(job, 8 * ZEROED_WORDS, threads.YIELD_ADDRESS, count * CLAIMS_FOR_A_THREAD, *words)
+            write(job, *job_header(count * CLAIMS_FOR_A_THREAD), *words)
             threads.run(kernel, job, count, self.held)
             if not job[0]:
                 return
             # One thread alone finds the first fault, so that the message is the same on every run.
         job = job_type()
-        write(job, 8 * ZEROED_WORDS, threads.YIELD_ADDRESS, 1, *words)
+        write(job, *job_header(1), *words)
         kernel.call(job)
         if job[0]:
-            raise_fault(job[:RECORD_WORDS])
+            raise_fault(job)
 
     def launch_teams(self, kernel: Kernel, items: int, *arguments: Any) -> None:
         self.launch(kernel, items * ITEMS_FOR_A_THREAD // 8, *arguments)
@@ -133,11 +149,8 @@ class HostDevice(Device):
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
         tile = _tile(extent.heads, extent.width, reduction.message.work, REDUCERS[reduction.reducer].cost, 16)
         items = extent.edges + extent.groups
-        shortest = max(CHUNK_NUMBERS // (extent.heads * extent.width), SHORTEST_CHUNK)
-        length = min(max(shortest, items // ENOUGH_CHUNKS), LONGEST_CHUNK)
         across = _column_tile(reduction, segments, extent)
-        length = max(4 * length if across else length, items // MOST_CHUNKS)  # Its lanes keep each sum as short.
-        count = -(-items // length)
+        count, length = _cut(items, extent.heads * extent.width, across is not None)
         row_bytes = reduction.state_bytes(extent, tile)
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
@@ -155,7 +168,7 @@ class HostDevice(Device):
         reducer = REDUCERS[reduction.reducer]
         tile = _tile(extent.heads, extent.width, message.work, 4 * reducer.cost, 16)
         # Each slice costs a pass over the groups, so it must have several edges for each.
-        shares = extent.edges // max(extent.groups, 2 * ITEMS_FOR_A_THREAD) // extent.batches
+        shares = 0 if is_small else extent.edges // max(extent.groups, 2 * ITEMS_FOR_A_THREAD) // extent.batches
         slices = min(max(shares // 4, min(shares, 2), 1), MOST_SLICES)
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         states = States.at(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)

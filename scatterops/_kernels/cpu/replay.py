@@ -11,9 +11,10 @@ from typing import Any
 
 from ..buffers import HOST, Buffer, Shape
 from ..device import Operation
+from ..faults import raise_fault
 from ..unknowns import Script
 from .compiler import Compiled
-from .device import HostDevice
+from .device import WORTH_THREADS, HostDevice, job_header, job_layout
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
 Plan = Callable[[HostDevice, Sequence[Buffer | None], Sequence[Any]], list[Buffer] | None]
@@ -23,7 +24,12 @@ class _Planner(HostDevice):
     def __init__(self) -> None:
         super().__init__(HOST, self._allocate)
         self.script = Script()
-        self.kernels: dict[str, Compiled] = {}
+        self.constants: dict[str, Any] = {"raise_fault": raise_fault}
+
+    def _constant(self, value: Any) -> str:
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
+        return name
 
     def _new_name(self, expression: str) -> str:
         name = f"m{len(self.script.late)}"
@@ -45,9 +51,13 @@ class _Planner(HostDevice):
         return self.script.unknown("device.thread_count()", super().thread_count())
 
     def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
-        name = f"kernel{len(self.kernels)}"
-        self.kernels[name] = kernel
-        self.script.add(f"device.start({name}, {items!r}, {tuple(words)!r})")
+        if items >= WORTH_THREADS:
+            self.script.add(f"device.start({self._constant(kernel)}, {items!r}, {tuple(words)!r})")
+            return
+        job_type, write, call = map(self._constant, (*job_layout(len(words)), kernel.call))
+        arguments = ", ".join(map(repr, (*job_header(1), *words)))
+        self.script.add(f"job = {job_type}(); {write}(job, {arguments}); {call}(job)")
+        self.script.add("if job[0]: raise_fault(job)")
 
     def stand_in(self, buffer: Buffer, name: str) -> Buffer:
         length: Any = [self.script.unknown(f"{name}.shape[0]", length) for length in buffer.shape[:1]]
@@ -61,7 +71,7 @@ class _Planner(HostDevice):
             options[number] = self.script.unknown(f"options[{number}]", options[number])
         outs = self.perform(operation, buffers, options)
         self.script.add(f"return [{', '.join(out.owner for out in outs)}]")
-        return self.script.function("device, buffers, options", self.kernels)
+        return self.script.function("device, buffers, options", self.constants)
 
 
 @functools.lru_cache(maxsize=512)
