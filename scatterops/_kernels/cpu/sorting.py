@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..control import Variable, loop, search, unrolled, when
+from ..control import Variable, loop, runs, search, unrolled, when
 from ..faults import check_entry, check_key
 from ..prefetching import CACHE_LINE
 from ..tables import Table
@@ -15,7 +15,7 @@ from .target import host
 EDGES_AHEAD = 16
 SCANNED = 8
 CURSOR_GAP = 1024  # between the slices, or each thread would prefetch lines that the next one writes
-CACHED_KEYS = 16384  # checked and then read again from the cache
+CACHED_KEYS = 32768  # checked and then read again from the cache
 
 
 def find_offsets(keys: Table, offsets: Table, edges: Value, groups: Value, check: bool) -> None:
@@ -36,8 +36,8 @@ def find_offsets(keys: Table, offsets: Table, edges: Value, groups: Value, check
 
 def _open_groups(keys: Table, offsets: Table, begin: Value, stop: Value, before: Value, last: Value) -> None:
     """Writes the offsets of the groups after `before`, up to `last`, with no branch to mispredict."""
-    for group in unrolled(before + 1, last + 1, 4):
-        offsets[group] = stop
+    for run in runs(before + 1, last + 1, SCANNED):
+        offsets[run[0]] = as_value(stop, offsets.format).spread(len(run))
     continued = search(stop - begin, lambda edge: keys[begin + edge] <= before)
     for back in unrolled(1, stop - begin - continued + 1, 8):  # Backwards, so that each group keeps its first edge.
         offsets[keys[stop - back]] = stop - back

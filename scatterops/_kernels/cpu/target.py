@@ -161,15 +161,16 @@ class HostTarget(Target):
 
     def sound_until(self, keys: Table, begin: Value, end: Value, groups: Value, ascending: bool) -> Value:
         """Screens a range of an index with vectors. Whatever is at fault lies at or after the result."""
-        stop = end - ((end - begin) & (SCREENED - 1))
+        start = maximum(begin - 1, 0) if ascending else begin
+        stop = start + (maximum(end - 1 - start, 0) & -SCREENED)  # The entry there is read too.
         signs = Variable(constant(0, I64, SCREENED))  # A difference that must not be negative is ORed in.
-        for first in loop(begin, stop, SCREENED):
+        for first in loop(start, stop, SCREENED):
             run = keys.fetch_rows(FIRST_COLUMN, first, SCREENED).to(I64)
-            signs.set(signs.get() | run | (groups - 1 - run))
-            if ascending:
-                previous = run.shuffle([0, *range(SCREENED - 1)])
-                signs.set(signs.get() | (run - previous) | (keys[first] - keys[maximum(first - 1, 0)]))
-        return select(signs.get().fold(operator.or_) < 0, begin, stop)
+            ceiling = keys.fetch_rows(FIRST_COLUMN, first + 1, SCREENED).to(I64) if ascending else groups - 1
+            signs.set(signs.get() | run | (ceiling - run))
+        with when(stop > start):
+            signs.set(signs.get() | keys[stop] | (groups - 1 - keys[stop]))
+        return select(signs.get().fold(operator.or_) < 0, begin, maximum(begin, stop))
 
     def each_by_team(self, count: Any) -> Iterator[tuple[Value, Team]]:
         for item, _ in self.ranges(count, most=1):
