@@ -12,7 +12,7 @@ from ..target import FIRST_COLUMN
 from ..values import I64, U64, Value, as_value, maximum, minimum, select
 from .target import host
 
-EDGES_AHEAD = 16
+TOGETHER = 4  # A load waits to learn where earlier stores go, so this many edges load before any of them stores.
 SCANNED = 8
 CURSOR_GAP = 1024  # between the slices, or each thread would prefetch lines that the next one writes
 CACHED_KEYS = 32768  # checked and then read again from the cache
@@ -39,8 +39,9 @@ def _open_groups(keys: Table, offsets: Table, begin: Value, stop: Value, before:
     for run in runs(before + 1, last + 1, SCANNED):
         offsets[run[0]] = as_value(stop, offsets.format).spread(len(run))
     continued = search(stop - begin, lambda edge: keys[begin + edge] <= before)
-    for back in unrolled(1, stop - begin - continued + 1, 8):  # Backwards, so that each group keeps its first edge.
-        offsets[keys[stop - back]] = stop - back
+    for run in runs(1, stop - begin - continued + 1, TOGETHER):  # Backwards, so that each group keeps its first edge.
+        for back, key in [(back, keys[stop - back]) for back in run]:
+            offsets[key] = stop - back
     # An empty group starts where the next one does: a running minimum from the back, a vector at a time.
     start, rest = Variable(as_value(stop, offsets.format).spread(SCANNED)), (last - before) & (SCANNED - 1)
     for done in loop(SCANNED, last - before + 1, SCANNED):
@@ -74,6 +75,15 @@ class Partition(NamedTuple):
     keys: Table
 
 
+def _advance(cursors: Table, buckets: list[Value], step: int) -> list[Value]:
+    """Moves each bucket's cursor in turn, and gives where it was."""
+    slots = []
+    for bucket in buckets:
+        slots.append(cursors[bucket])
+        cursors[bucket] = slots[-1] + step
+    return slots
+
+
 def counting_sort(
     keys: Table, offsets: Table, order: Table, counting: Counting, partition: Partition | None, check: bool
 ) -> None:
@@ -93,9 +103,9 @@ def counting_sort(
     for part in host().each(slices):
         for bucket in unrolled(part * stride, part * stride + buckets, 8):
             cursors[bucket] = 0
-        for edge in unrolled(*share(edges, part), 2):
-            bucket = part * stride + (group_of(check_key(keys, edge, groups) if check else keys[edge]) >> shift)
-            cursors[bucket] = cursors[bucket] + 1
+        for run in runs(*share(edges, part), TOGETHER):
+            found = [group_of(check_key(keys, edge, groups) if check else keys[edge]) for edge in run]
+            _advance(cursors, [part * stride + (group >> shift) for group in found], 1)
 
     for block in host().each(slices):
         total = Variable(0)
@@ -116,20 +126,15 @@ def counting_sort(
                 position.add(count)
 
     for part in host().each(slices):
-        begin, end = share(edges, part)
-        for edge in loop(begin, end):
-            group = group_of(keys[edge])
-            bucket = part * stride + (group >> shift)
-            slot = cursors[bucket]
-            cursors[bucket] = slot + 1
-            slot = select(slot < edges, slot, 0)  # Another thread may change the index between the passes.
-            moved[slot] = edge
-            if partition:
-                partition.keys[slot] = group
-                host().prefetch(moved.address + slot * moved.row_stride + CACHE_LINE)
-            else:
-                later = part * stride + group_of(keys[minimum(edge + EDGES_AHEAD, end - 1)])
-                host().prefetch(order.address + cursors[later] * order.row_stride)
+        for run in runs(*share(edges, part), TOGETHER):
+            found = [group_of(keys[edge]) for edge in run]
+            slots = _advance(cursors, [part * stride + (group >> shift) for group in found], 1)
+            for edge, group, slot in zip(run, found, slots, strict=True):
+                slot = select(slot < edges, slot, 0)  # Another thread may change the index between the passes.
+                moved[slot] = edge
+                if partition:
+                    partition.keys[slot] = group
+                    host().prefetch(moved.address + slot * moved.row_stride + CACHE_LINE)
 
     if partition:
         for bucket, _ in host().ranges(buckets, most=1):
@@ -149,15 +154,13 @@ def _sort_bucket(
 
     for group in unrolled(first, first + size, 8):
         offsets[group] = 0
-    for position in unrolled(begin, end, 2):
-        group = group_at(position)
-        offsets[group] = offsets[group] + 1
+    for run in runs(begin, end, TOGETHER):
+        _advance(offsets, [group_at(position) for position in run], 1)
     total = Variable(begin)
     for group in unrolled(first, first + size, 2):
         total.add(offsets[group])
         offsets[group] = total.get()
-    for back in unrolled(1, end - begin + 1, 2):
-        group = group_at(end - back)
-        slot = offsets[group] - 1
-        offsets[group] = slot
-        order[slot] = partition.edges[end - back]
+    for run in runs(1, end - begin + 1, TOGETHER):
+        moved = [partition.edges[end - back] for back in run]
+        for edge, slot in zip(moved, _advance(offsets, [group_at(end - back) for back in run], -1), strict=True):
+            order[slot - 1] = edge
