@@ -56,7 +56,7 @@ def size_from(value: Any, backend: Backend, name: str) -> Any:
 
 
 def check_broadcast(own: tuple[Any, ...], name: str, shape: tuple[Any, ...], dim: int, is_free_along_dim: bool) -> None:
-    """`own` is the shape of an index. A 1-D one lies along `dim`, and any other along the leading axes. Size 1 expands."""
+    """An index of shape `own` lies along `dim` if it is 1-D, and else along the leading axes. Size 1 expands."""
     if len(own) == 1 and (is_free_along_dim or own[0] == shape[dim]):
         return
     first = dim if len(own) == 1 else 0

@@ -20,7 +20,8 @@ forward_mode = forward_ad._set_fwd_grad_enabled
 NoData = DataDependentOutputException
 assume = torch._check
 wrap_legacy_batch = torch._add_batch_dim
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's allocator, which skips the dispatcher.
+# Inductor's allocator, which skips the dispatcher.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _LEGACY_LEVELS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)

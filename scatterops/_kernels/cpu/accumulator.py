@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..control import Variables, runs
+from ..control import Variables, runs, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
 from ..prefetching import Prefetch, prefetch_scattered
@@ -14,8 +14,9 @@ from ..values import Value, clamp, minimum
 from .target import HostRow, host
 
 SCATTERED_BYTES_AHEAD, STREAMED_BYTES_AHEAD = 4096, 1024
-LONG_ROWS_TOGETHER = 4  # Memory serves several scattered rows at once faster than one after another.
-ROOMY_STATE = 8  # vectors. Beside them, 16 registers have room for a whole row of messages.
+LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
+PAGES_TOGETHER = 8
+SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
 
 
 class Accumulator:
@@ -30,6 +31,7 @@ class Accumulator:
         self.registers = [Variables(reduction.identity(tile.lanes)) for _ in range(tile.heads * tile.vectors)]
         self.is_hot = REDUCERS[reduction.reducer].cost <= 2
         self.scattered = [t for t in tables if t.role == SOURCE or (t.role == EDGE and segments.order is not None)]
+        self.is_long = not 0 < len(self.registers) * tile.lanes <= SHORT_ROW
         row_bytes = extent.heads * extent.width * ITEM_SIZE[tables[0].format]
         self.rows_ahead = (
             clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32)
@@ -58,6 +60,14 @@ class Accumulator:
         streamed = [t for t in tables if t.role == EDGE and (ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2)]
         return Prefetch(streamed if tile.lanes >= 8 else [], Edge(later))
 
+    def _find_pages(self, run: list[Value]) -> None:
+        """Even a prefetch waits for the page tables. Long rows would wait one by one, so several ask at once."""
+        first = FIRST_COLUMN._replace(batch=self.row.batch)
+        with when((run[0] & (PAGES_TOGETHER - 1)) < len(run)):
+            for ahead in range(PAGES_TOGETHER // 2, PAGES_TOGETHER * 3 // 2):
+                edge = self.segments.edge_at(minimum(run[0] + self.rows_ahead + ahead, self.row.extent.edges - 1))
+                host().prefetch(self.scattered[0].address_of(first, edge.row_of(self.scattered[0])))
+
     def _factors(self, edge: Edge) -> list[Value | None]:
         """The numbers that serve a whole row. LLVM would load them again after each store to scratch."""
         first, tables = FIRST_COLUMN._replace(batch=self.row.batch), self.reduction.message.tables
@@ -68,6 +78,8 @@ class Accumulator:
         for place in self.row.places(self.is_hot):
             self[place] = self.reduction.identity(place.lanes)
         for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
+            if self.scattered and self.is_hot and self.is_long:
+                self._find_pages(run)
             edges, places = [self.segments.edge_at(position, group) for position in run], self.row.places(self.is_hot)
             for position in run:
                 places = self._ahead_of(position).during(places)
@@ -76,5 +88,5 @@ class Accumulator:
                 state = self[place]
                 for edge, fetched in zip(edges, factors, strict=True):
                     state = self.reduction.step(state, place, edge, fetched)
-                is_crowded = len(self.registers) * len(state) > ROOMY_STATE
+                is_crowded = len(self.registers) * len(state) * place.lanes > SHORT_ROW
                 self[place] = tuple(map(host().in_order, state)) if is_crowded else state

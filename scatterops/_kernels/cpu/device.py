@@ -16,7 +16,7 @@ from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Device, Kernel
 from ..faults import raise_fault
-from ..formats import ITEM_SIZE, position_format
+from ..formats import FP8_LARGEST, ITEM_SIZE, position_format
 from ..merge_path import Chunks
 from ..reducers import REDUCERS
 from ..reductions import Reduction, Segments, States
@@ -68,10 +68,12 @@ def _libc() -> ctypes.CDLL:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int) -> Tile:
-    lanes = min(most_lanes, vector_bytes() // ITEM_SIZE[work], 1 << (max(width, 1).bit_length() - 1))
+def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int, is_fp8: bool = False) -> Tile:
+    """FP8 is decoded as 16-bit numbers, of which a register holds twice as many."""
+    in_register = vector_bytes() // ITEM_SIZE[work]
+    lanes = min(most_lanes, in_register << is_fp8, 1 << (max(width, 1).bit_length() - 1))
     vectors = -(-width // lanes)
-    budget = min(max(UNROLLED_COST // cost, 1), UNROLLED_VECTORS)
+    budget = max(min(UNROLLED_COST // cost, UNROLLED_VECTORS) >> (lanes > in_register), 1)
     if heads * vectors <= budget:
         return Tile(lanes, heads, vectors)
     return Tile(lanes, int(heads == 1), vectors if vectors <= budget else 0)
@@ -147,7 +149,8 @@ class HostDevice(Device):
         return 32 // ITEM_SIZE[work]
 
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
-        tile = _tile(extent.heads, extent.width, reduction.message.work, REDUCERS[reduction.reducer].cost, 16)
+        message, cost = reduction.message, REDUCERS[reduction.reducer].cost
+        tile = _tile(extent.heads, extent.width, message.work, cost, 16, message.operands[0].format in FP8_LARGEST)
         items = extent.edges + extent.groups
         across = _column_tile(reduction, segments, extent)
         count, length = _cut(items, extent.heads * extent.width, across is not None)

@@ -31,6 +31,7 @@ from ..values import (
     as_value,
     builder,
     call,
+    concatenate,
     constant,
     ir_type,
     maximum,
@@ -122,8 +123,11 @@ class HostTarget(Target):
 
     def in_order(self, value: Value) -> Value:
         """Computes a vector before any later load. LLVM would load a whole row first, and spill its 16 registers."""
-        if not self.has_avx2_registers or value.lanes * BITS[value.kind] != 256:
+        bits = value.lanes * BITS[value.kind]
+        if not self.has_avx2_registers or bits < 256:
             return value
+        if bits > 256:
+            return concatenate([self.in_order(half) for half in value.halves()])
         signature = ir.FunctionType(value.node.type, [value.node.type])
         return Value(builder().asm(signature, "", "=x,0,~{memory}", [value.node], side_effect=True), value.kind)
 
