@@ -16,7 +16,7 @@ import torch
 
 import scatterops as so
 
-from . import graphs
+from . import graphs, limit
 from .memory import peak_bytes
 from .timing import timed
 
@@ -24,12 +24,12 @@ from .timing import timed
 class Cost(NamedTuple):
     what: str
     value: float
-    limit: float
+    limit: float | None
     unit: str
 
     @property
     def misses(self) -> bool:
-        return self.value > self.limit
+        return self.limit is not None and self.value > self.limit
 
 
 def small_calls(device: str) -> Iterator[Cost]:
@@ -63,9 +63,9 @@ def start_up(device: str) -> Iterator[Cost]:
     with tempfile.TemporaryDirectory() as cache:
         imports = [_seconds_in_new_process("import numba", "import scatterops", cache) for _ in range(3)]
         yield Cost("`import scatterops` after `import numba`", statistics.median(imports), 0.1, "s")
-        for what, limit in (("First call, compiling", 3), ("First call, from the disk cache", 0.5)):
+        for what, most in (("First call, compiling", 3), ("First call, from the disk cache", 0.5)):
             yield Cost(
-                what, _seconds_in_new_process(setup, "scatterops.segment_coo(x, i, dim_size=2)", cache), limit, "s"
+                what, _seconds_in_new_process(setup, "scatterops.segment_coo(x, i, dim_size=2)", cache), most, "s"
             )
 
 
@@ -89,13 +89,13 @@ def _calls(edges: int, width: int, device: str) -> dict[str, Any]:
 
 def memory(edges: int, device: str) -> Iterator[Cost]:
     """The limit is four index words for each edge and three arrays of the output's shape."""
-    limit = (4 * 8 * edges + 3 * 4 * 64 * edges // 10) / 1e6
+    allowed = (4 * 8 * edges + 3 * 4 * 64 * edges // 10) / 1e6
     for name, call in _calls(edges, 64, device).items():
         call()
         yield Cost(
             f"Peak memory of {name} at width 64, where the messages are {edges * 256e-6:.0f} MB",
             peak_bytes(call, device) / 1e6,
-            limit,
+            allowed,
             "MB",
         )
 
@@ -108,7 +108,16 @@ def growth(edges: int, device: str) -> Iterator[Cost]:
             for name, call in calls.items()
         }
 
+    def moving_sources(edges: int) -> float:
+        workload = graphs.make(graphs.NAMES[0], edges, device)
+        x = graphs.features(workload.nodes, 64, torch.float32, device)
+        move = limit.moving([limit.read(x, workload.sources[workload.order])], [x])
+        return min(timed(move, device)[0] for _ in range(7))
+
     small, large = measure(edges), measure(10 * edges)
     for name in small:
         for number, what in enumerate(("Time", "Memory")):
             yield Cost(f"{what} of {name} at ten times the size", large[name][number] / small[name][number], 15, "x")
+    if device == "cpu":  # The source rows may fit in a cache at one size and not at the other.
+        times = moving_sources(10 * edges) / moving_sources(edges)
+        yield Cost("Time of the memory limit of `propagate` at ten times the size", times, None, "x")

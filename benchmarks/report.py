@@ -90,7 +90,11 @@ def summary_table(rows: Sequence[Row]) -> str:
 
 def costs_table(costs: Sequence[Cost]) -> str:
     lines = (
-        (cost.what, f"{cost.value:.3g} {cost.unit}", f"{cost.limit:.3g} {cost.unit}{' MISSED' * cost.misses}")
+        (
+            cost.what,
+            f"{cost.value:.3g} {cost.unit}",
+            "" if cost.limit is None else f"{cost.limit:.3g} {cost.unit}{' MISSED' * cost.misses}",
+        )
         for cost in costs
     )
     return _table(("Cost", "Measured", "Limit"), lines)

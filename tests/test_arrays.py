@@ -148,6 +148,16 @@ def test_lazy_negation_and_conjugation():
     assert so.scatter_sum(src, index, out=torch.tensor([1j]).conj()).tolist() == [4 - 2j]
 
 
+@pytest.mark.parametrize("row", [(), (1,), (0,), (3, 0, 2), (2, 1, 5)])
+def test_a_torch_result_is_like_one_from_torch(row):
+    torch = pytest.importorskip("torch")
+    src, index = torch.ones(4, *row), torch.tensor([0, 1, 1, 2])
+    with torch.device("meta"), torch.inference_mode():
+        result = so.scatter_sum(src, index, 0)
+    assert (result.is_cpu, result.is_inference(), result.stride()) == (True, True, torch.empty(3, *row).stride())
+    assert so.scatter_sum(src, index, 0).resize_(500).shape == (500,)
+
+
 def test_a_view_of_freed_storage_is_refused():
     torch = pytest.importorskip("torch")
     whole = torch.ones(8)

@@ -107,6 +107,23 @@ def test_wild_indices_and_offsets_of_many_chunks_touch_nothing_else(device, seed
             so.synchronize()
 
 
+@pytest.mark.parametrize("bad", [-1, -(2**63), 0, 100, 2**63 - 1])
+def test_one_bad_entry_is_found_at_every_position(bad):
+    """Vectors screen an index, and the ends of their runs are read apart."""
+    for length in (9, 16, 17, 26):
+        src = np.ones(length, np.float32)
+        for position in range(1 if bad == 0 else 0, length):
+            entries = np.arange(1, length + 1)
+            entries[position] = bad
+            with pytest.raises((IndexError, ValueError), match=f"has {bad} at position {position},"):
+                so.segment_coo(src, entries, dim_size=30)
+            with pytest.raises((IndexError, ValueError), match=f"has {bad} at position {position},"):
+                so.segment_csr(src, entries)
+            if bad:
+                with pytest.raises(IndexError, match=f"has {bad} at position {position},"):
+                    so.gather(np.ones(30), entries)
+
+
 def test_cuda_skips_a_bad_edge_and_a_later_call_raises(gpu):
     x, index = gpu.make(X), gpu.make(index_with(7))
     assert gpu.read(so.scatter_sum(x, index, dim_size=3)).tolist() == [0, 1, 3]

@@ -72,6 +72,17 @@ def test_long_scattered_rows_are_taken_in_order(width):
         np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, E4M3])
+@pytest.mark.parametrize("width", [17, 100, 260])
+def test_long_weighted_rows(width, dtype):
+    targets, sources = GRAPHS["power_law"](4000, 300), GRAPHS["hub"](4000, 300)
+    x, weight = features((300, width), dtype), features(4000, seed=1)
+    messages = x.astype(np.float32)[sources] * weight[:, None]
+    for reduce in ("sum", "max"):
+        result = so.propagate(x, so.Graph(np.stack([sources, targets]), 300), weight, reduce=reduce)
+        reference.assert_matches(result, expected_of(reduce, messages, targets, 300)[0], weight.dtype, magnitude=300)
+
+
 @pytest.mark.parametrize("width", [1, 8])
 @pytest.mark.parametrize("name", ["mean", "var", "logsumexp", "median"])
 def test_statistics_of_hubs(device, name, width):

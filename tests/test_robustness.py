@@ -198,6 +198,9 @@ results = [
     so.scatter_softmax(src[:, :8], index, 0),
     so.scatter_std(src[:, :8], index, 0),
     so.propagate(src[:2000].astype(E4M3), edges, src[:, 0]),
+    so.propagate(src.reshape(-1, 100)[:2000], edges, src[:, 0]),
+    so.propagate(src.reshape(-1, 100)[:2000].astype(E4M3), edges, src[:, 0]),
+    so.propagate(src.reshape(-1, 300)[:2000], edges, src[:, 0]),
     so.edge_dot(src[:2000], src[:2000], edges),
     so.scatter_sum(halves, np.arange(len(halves)) // 2, 0),
 ]

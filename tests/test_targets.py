@@ -14,6 +14,7 @@ from .specialisations import call_every_kernel, launches_on_cuda
     [
         ("aarch64-unknown-linux-gnu", "generic", "+neon", "prfm"),
         ("arm64-apple-darwin", "apple-m1", "+neon", "prfm"),
+        ("x86_64-apple-darwin", "haswell", "+avx2,+f16c", "ymm"),
         ("x86_64-pc-windows-msvc", "skylake-avx512", "+avx512bw,+f16c", "zmm"),
     ],
 )
