@@ -101,18 +101,17 @@ def memory(edges: int, device: str) -> Iterator[Cost]:
 
 
 def growth(edges: int, device: str) -> Iterator[Cost]:
+    def best_time(call: Any) -> float:
+        return min(timed(call, device)[0] for _ in range(7))
+
     def measure(edges: int) -> dict[str, tuple[float, int]]:
         calls = _calls(edges, 64, device)
-        return {
-            name: (min(timed(call, device)[0] for _ in range(7)), peak_bytes(call, device))
-            for name, call in calls.items()
-        }
+        return {name: (best_time(call), peak_bytes(call, device)) for name, call in calls.items()}
 
     def moving_sources(edges: int) -> float:
         workload = graphs.make(graphs.NAMES[0], edges, device)
         x = graphs.features(workload.nodes, 64, torch.float32, device)
-        move = limit.moving([limit.read(x, workload.sources[workload.order])], [x])
-        return min(timed(move, device)[0] for _ in range(7))
+        return best_time(limit.moving([limit.read(x, workload.sources[workload.order])], [x]))
 
     small, large = measure(edges), measure(10 * edges)
     for name in small:

@@ -45,3 +45,8 @@ def launches_on_cuda(monkeypatch):
     monkeypatch.setattr(NumPy, "reads_at_once", lambda self, array: False)
     call_every_kernel()
     return [(*key, words) for key, words in launches.items()]
+
+
+def stop_replaying(monkeypatch):
+    """Every CPU call then takes the ordinary code."""
+    monkeypatch.setattr("scatterops._kernels.cpu.replay._plans_for", lambda *kind: [])

@@ -17,6 +17,7 @@ from scatterops._kernels.cpu.device import HostDevice
 from .graphs import offsets_of, power_law
 from .libraries import BFLOAT16, LIBRARIES, Stranger, require
 from .processes import run_python
+from .specialisations import stop_replaying
 
 INDEX = power_law(200, 10)
 SRC = np.random.default_rng(0).integers(-8, 8, (200, 16)).astype(np.float32)
@@ -37,7 +38,7 @@ def launched(monkeypatch):
         if library.is_cuda:
             monkeypatch.setattr("scatterops._kernels.cuda.device.pack", pack)
         else:
-            monkeypatch.setattr("scatterops._kernels.cpu.replay._plans_for", lambda *kind: [])  # A plan starts itself.
+            stop_replaying(monkeypatch)  # A plan starts itself.
             monkeypatch.setattr(HostDevice, "start", lambda *call: (seen.update(call[-1]), start(*call)))
         return seen
 

@@ -5,11 +5,11 @@ import pytest
 
 import scatterops as so
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu import replay
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
 from .libraries import BFLOAT16, E4M3, E5M2
+from .specialisations import stop_replaying
 
 EDGES, NODES = 40_000, 3_000
 
@@ -106,7 +106,7 @@ def test_the_sort_is_stable(device, size):
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_the_two_level_sort_of_the_cpu(graph, size, monkeypatch):
     monkeypatch.setattr(host, "WORTH_PARTITIONING", 0)
-    monkeypatch.setattr(replay, "_plans_for", lambda *kind: [])
+    stop_replaying(monkeypatch)
     index = GRAPHS[graph](70_000, size)
     groups = so.Groups(index, size)
     np.testing.assert_array_equal(groups.counts, np.bincount(index, minlength=size))

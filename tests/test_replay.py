@@ -7,6 +7,8 @@ import scatterops as so
 from scatterops._kernels.cpu import replay
 from scatterops._kernels.unknowns import Script
 
+from .specialisations import stop_replaying
+
 LENGTHS = [(5, 3), (7, 2), (0, 4), (1, 1), (0, 0), (17, 40), (300, 9), (3000, 1), (70_000, 500), (90_000, 30_000)] * 2
 
 
@@ -32,7 +34,7 @@ def calls_on(edges, nodes, row):
 @pytest.mark.parametrize("row", [(), (24,)])
 def test_plans_hold_at_every_length(row, monkeypatch):
     replayed = [calls_on(*lengths, row) for lengths in LENGTHS]
-    monkeypatch.setattr(replay, "_plans_for", lambda *kind: [])
+    stop_replaying(monkeypatch)
     for lengths, found in zip(LENGTHS, replayed, strict=True):
         for result, expected in zip(found, calls_on(*lengths, row), strict=True):
             np.testing.assert_array_equal(result, expected, strict=True)

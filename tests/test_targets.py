@@ -4,9 +4,9 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from scatterops._kernels.cpu import compiler, device, replay
+from scatterops._kernels.cpu import compiler, device
 
-from .specialisations import call_every_kernel, launches_on_cuda
+from .specialisations import call_every_kernel, launches_on_cuda, stop_replaying
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_the_cpu_kernels_build_for(monkeypatch, triple, cpu, features, instructi
     monkeypatch.setattr(device, "compiled", lambda *key: (launches.add(key), compiled(*key))[1])
     monkeypatch.setattr(device, "vector_bytes", lambda: 64 if "avx512" in features else 32)
     monkeypatch.setattr(device, "_tile", device._tile.__wrapped__)
-    monkeypatch.setattr(replay, "_plans_for", lambda *kind: [])
+    stop_replaying(monkeypatch)
     call_every_kernel()
     module = ir.Module()
     for number, (kernel, signature) in enumerate(launches):

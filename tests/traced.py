@@ -86,7 +86,9 @@ def count_sorts(monkeypatch):
     """A list that gains an entry whenever the CPU sorts an index."""
     from scatterops._kernels.cpu.device import HostDevice
 
-    monkeypatch.setattr("scatterops._kernels.cpu.replay._plans_for", lambda *kind: [])  # Replays are not counted.
+    from .specialisations import stop_replaying
+
+    stop_replaying(monkeypatch)  # Replays are not counted.
     sorts, sort = [], HostDevice.sort
     monkeypatch.setattr(HostDevice, "sort", lambda *args, **named: (sorts.append(1), sort(*args, **named))[1])
     return sorts

@@ -50,23 +50,24 @@ class Accumulator:
         else:
             self.scratch.store(place, self.scratch_row, state)
 
+    def _later_edge(self, position: Value) -> Edge:
+        return self.segments.edge_at(minimum(position + self.rows_ahead, self.row.extent.edges - 1))
+
     def _ahead_of(self, position: Value) -> Prefetch:
-        extent, tile, later = self.row.extent, self.row.tile, position + self.rows_ahead
+        extent, tile = self.row.extent, self.row.tile
         if self.scattered:
-            edge = self.segments.edge_at(minimum(later, extent.edges - 1))
-            return prefetch_scattered(self.scattered, self.row.batch, edge, extent, tile)
+            return prefetch_scattered(self.scattered, self.row.batch, self._later_edge(position), extent, tile)
         # The hardware keeps ahead of a stream by itself, unless decoding or short rows fill its window with work.
         tables = self.reduction.message.tables
         streamed = [t for t in tables if t.role == EDGE and (ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2)]
-        return Prefetch(streamed if tile.lanes >= 8 else [], Edge(later))
+        return Prefetch(streamed if tile.lanes >= 8 else [], Edge(position + self.rows_ahead))
 
     def _find_pages(self, run: list[Value]) -> None:
         """Even a prefetch waits for the page tables. Long rows would wait one by one, so several ask at once."""
-        first = FIRST_COLUMN._replace(batch=self.row.batch)
+        first, table = FIRST_COLUMN._replace(batch=self.row.batch), self.scattered[0]
         with when((run[0] & (PAGES_TOGETHER - 1)) < len(run)):
             for ahead in range(PAGES_TOGETHER // 2, PAGES_TOGETHER * 3 // 2):
-                edge = self.segments.edge_at(minimum(run[0] + self.rows_ahead + ahead, self.row.extent.edges - 1))
-                host().prefetch(self.scattered[0].address_of(first, edge.row_of(self.scattered[0])))
+                host().prefetch(table.address_of(first, self._later_edge(run[0] + ahead).row_of(table)))
 
     def _factors(self, edge: Edge) -> list[Value | None]:
         """The numbers that serve a whole row. LLVM would load them again after each store to scratch."""

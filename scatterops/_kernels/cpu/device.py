@@ -92,7 +92,7 @@ def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:
     """The number of chunks, and their length."""
     longest = LONGEST_CHUNK * (4 if is_across else 1)  # Lanes across the edges keep each sum as short.
     length = min(max(CHUNK_NUMBERS // row_numbers, SHORTEST_CHUNK), longest)
-    if items <= length:
+    if items <= length:  # A constant count spares a replayed call the arithmetic.
         return 1, length
     length = max(min(max(length, items // ENOUGH_CHUNKS), longest), items // MOST_CHUNKS)
     return -(-items // length), length
@@ -171,7 +171,8 @@ class HostDevice(Device):
         reducer = REDUCERS[reduction.reducer]
         tile = _tile(extent.heads, extent.width, message.work, 4 * reducer.cost, 16)
         # Each slice costs a pass over the groups, so it must have several edges for each.
-        shares = 0 if is_small else extent.edges // max(extent.groups, 2 * ITEMS_FOR_A_THREAD) // extent.batches
+        # A small call has no share, and saying so spares its replay the arithmetic.
+        shares = 0 if is_small else extent.edges // max(extent.groups, WORTH_THREADS) // extent.batches
         slices = min(max(shares // 4, min(shares, 2), 1), MOST_SLICES)
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         states = States.at(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)
@@ -194,7 +195,7 @@ class HostDevice(Device):
             halves = (Table(pairs + offset, 0, 2 * item, format) for offset in (0, item))
             partition = sorting.Partition(shift, self.column(buckets, I64), *halves)
         slices = 1
-        if edges >= max(2 * ITEMS_FOR_A_THREAD, buckets):
+        if edges >= max(WORTH_THREADS, buckets):
             slices = min(self.thread_count(), 2 * edges // buckets, edges // ITEMS_FOR_A_THREAD)
         scratch = self.column(slices * (buckets + sorting.CURSOR_GAP), order.format), self.column(slices, I64)
         arguments = keys, offsets, order, sorting.Counting(edges, groups, slices, *scratch), partition, check

@@ -54,6 +54,7 @@ class _Planner(HostDevice):
         if items >= WORTH_THREADS:
             self.script.add(f"device.start({self._constant(kernel)}, {items!r}, {tuple(words)!r})")
             return
+        # What `start` does on one thread, written out: calling it would add 2% to a small call for each kernel.
         job_type, write, call = map(self._constant, (*job_layout(len(words)), kernel.call))
         arguments = ", ".join(map(repr, (*job_header(1), *words)))
         self.script.add(f"job = {job_type}(); {write}(job, {arguments}); {call}(job)")
