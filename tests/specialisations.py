@@ -21,6 +21,8 @@ def call_every_kernel():
     so.scatter_mean(x[:, :2].astype(np.float64), index, 0, dim_size=300)
     so.scatter_max(x[:, 0], index, dim_size=300)
     so.scatter_softmax(x[:, :8], graph.targets, 0)
+    so.segment_max_csr(np.tile(x, 4), np.array([0, edges]))
+    so.segment_csr(x, np.array([0, edges]))
     so.scatter_median(x[:, 0], graph.targets)
     so.propagate(x[:300].astype(E4M3), graph, x[:, 0])
     so.edge_dot(x[:300], x[:300], graph)

@@ -1,5 +1,7 @@
 """The kernels build for processors that are not here."""
 
+import re
+
 import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
@@ -39,6 +41,8 @@ def test_the_cpu_kernels_build_for(monkeypatch, triple, cpu, features, instructi
     assembly = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=1).emit_assembly(parsed)
     assert instruction in assembly
     assert "hfsf" not in assembly  # a call of a float16 routine
+    # AVX2's masked store is slow on AMD. What is on the stack here is in registers once it is optimised.
+    assert not re.findall(r"maskmov(?!.*%rsp).*", assembly)
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 0), (9, 0), (10, 0), (12, 0)])

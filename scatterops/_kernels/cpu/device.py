@@ -24,6 +24,7 @@ from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
 from . import sorting, threads, unsorted
+from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, vector_bytes
 from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
@@ -35,6 +36,8 @@ UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
 ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a merge.
+WORTH_BRAIDING = 32 << 20  # bytes. One stream from the cache is as fast as several.
+BRAIDED_ROW, BRAIDS_FOR_A_THREAD = 96, 16  # the fewest bytes in a row, and the fewest tasks
 WORTH_HUGE_PAGES = 4 << 20  # bytes
 MOST_SLICES = 16
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
@@ -79,13 +82,24 @@ def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int, is_fp8:
     return Tile(lanes, int(heads == 1), vectors if vectors <= budget else 0)
 
 
+def _is_float_stream(reduction: Reduction, segments: Segments) -> bool:
+    is_in_order = segments.order is None and all(table.role == EDGE for table in reduction.message.tables)
+    return is_in_order and reduction.message.work in (F32, F64)
+
+
+def _may_braid(reduction: Reduction, segments: Segments, tile: Tile) -> bool:
+    """A braid keeps its states in scratch. That pays where it waits for memory, or they would be there anyway."""
+    item = ITEM_SIZE[reduction.message.tables[0].format]
+    pays = (item >= 4 and tile.vectors * tile.lanes * item >= BRAIDED_ROW) or (item > 1 and not tile.vectors)
+    return pays and tile.heads == 1 and REDUCERS[reduction.reducer].cost == 1 and _is_float_stream(reduction, segments)
+
+
 def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Tile | None:
     """Lanes that most groups fit, for one column read in order. They set the order of a sum, so all CPUs agree."""
-    if extent.heads * extent.width > 1 or segments.order is not None or reduction.message.work not in (F32, F64):
+    if extent.heads * extent.width > 1 or not _is_float_stream(reduction, segments):
         return None
     lanes = 4 if extent.edges <= 4 * extent.groups else 16
-    is_in_order = all(table.role == EDGE for table in reduction.message.tables)
-    return Tile(lanes) if is_in_order and extent.edges >= lanes else None
+    return Tile(lanes) if extent.edges >= lanes else None
 
 
 def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:
@@ -148,6 +162,14 @@ class HostDevice(Device):
         """A dot product's order of sums follows the lanes, so every CPU uses the same ones."""
         return 32 // ITEM_SIZE[work]
 
+    def _is_worth_braiding(self, extent: Extent, format: str, chunks: int) -> bool:
+        """Short groups would interrupt it too often."""
+        return (
+            extent.batches * extent.edges * extent.width * ITEM_SIZE[format] >= WORTH_BRAIDING
+            and extent.edges > 4 * extent.groups
+            and chunks >= STRANDS * BRAIDS_FOR_A_THREAD * self.thread_count()
+        )
+
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
         message, cost = reduction.message, REDUCERS[reduction.reducer].cost
         tile = _tile(extent.heads, extent.width, message.work, cost, 16, message.operands[0].format in FP8_LARGEST)
@@ -155,10 +177,16 @@ class HostDevice(Device):
         across = _column_tile(reduction, segments, extent)
         count, length = _cut(items, extent.heads * extent.width, across is not None)
         row_bytes = reduction.state_bytes(extent, tile)
+        braiding = Braiding(1, States.at(0, 0)) if _may_braid(reduction, segments, tile) else None
+        if braiding and self._is_worth_braiding(extent, message.tables[0].format, count):
+            count = (count + STRANDS - 1) & -STRANDS
+            states = (self.scratch(extent.batches * count * row_bytes + 64) + 63) & -64
+            braiding = Braiding(STRANDS, States.at(states, STRANDS * row_bytes))
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        self.launch_rows(reduce_segments, items, extent, tile, reduction, segments, chunks, extent, tile, check, across)
+        arguments = reduction, segments, chunks, extent, tile, check, across, braiding
+        self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 
     def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
         is_small = (extent.edges + extent.groups) * extent.width <= ITEMS_FOR_A_THREAD

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from ..control import branch, loop
+from ..control import loop, when
 from ..merge_path import Chunks, find_cuts, finish_split_groups
-from ..reductions import Reduction, Segments
+from ..reductions import Reduction, Segments, States
 from ..target import Extent, Tile
-from ..values import Value, maximum, minimum, select
+from ..values import as_value, maximum, minimum
 from .accumulator import Accumulator
+from .braid import Braid, Braiding
+from .chunk import Chunk
 from .columns import Column
 from .target import HostRow, host
 
@@ -20,34 +22,30 @@ def reduce_segments(
     tile: Tile,
     check: bool,
     across: Tile | None,
+    braiding: Braiding | None,
 ) -> None:
     """`across` lays the lanes across the edges, for a single column that is read in order."""
-    find_cuts(segments.offsets, chunks, extent, check)
-    for task in host().each(extent.batches * chunks.count):
-        batch, chunk = divmod(task, chunks.count)
+    offsets = segments.offsets
+    find_cuts(offsets, chunks, extent, check)
+    strands = braiding.strands if braiding else 1
+    for task in host().each(extent.batches * chunks.count // strands):
+        batch, first = divmod(task * strands, chunks.count)
         row = HostRow(batch, extent, tile)
-        _reduce_chunk(reduction, segments, chunks, chunk, row, across and Column(reduction, row, across.lanes))
-    finish_split_groups(reduction, segments.offsets, chunks, extent, tile, 1)
+        if braiding:
+            with when(strands > 1):
+                Braid(reduction, offsets, chunks, row, first, States.at(braiding.states.address_of(task), 0)).reduce()
+        with when(as_value(strands) == 1):
+            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across)
+    finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 
 
-def _reduce_chunk(
-    reduction: Reduction, segments: Segments, chunks: Chunks, chunk: Value, row: HostRow, column: Column | None
-) -> None:
-    offsets, extent = segments.offsets, row.extent
-    first, begin = chunks.start(chunk, offsets, extent)
-    last, end = chunks.start(chunk + 1, offsets, extent)
-    head, tail = chunks.head(row.batch, chunk), chunks.tail(row.batch, chunk)
-    state, stop = Accumulator(reduction, segments, row, chunks.carries, tail), minimum(last + 1, extent.groups)
-    for group in column.groups_left(offsets, first, last, stop) if column else loop(first, stop):
+def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None) -> None:
+    offsets, column = segments.offsets, across and Column(chunk.reduction, chunk.row, across.lanes)
+    state, stop = Accumulator(chunk.reduction, segments, chunk.row, chunk.chunks.carries, chunk.tail), chunk.stop
+    for group in column.groups_left(offsets, chunk.first, chunk.last, stop) if column else loop(chunk.first, stop):
         low, high = offsets[group], offsets[group + 1]
         if column:
-            state[column.place] = column.state_of(maximum(low, begin), minimum(high, end))
+            state[column.place] = column.state_of(maximum(low, chunk.begin), minimum(high, chunk.end))
         else:
-            state.reduce(group, maximum(low, begin), minimum(high, end))
-        with branch((low >= begin) & (group < last), likely=True) as (whole, split):
-            with whole:
-                for place in row.places(state.is_hot):
-                    reduction.finish(state[place], place, group, high - low, extent.edges)
-            with split:
-                for place in row.places():
-                    chunks.carries.store(place, select(group < last, head, tail), state[place])
+            state.reduce(group, maximum(low, chunk.begin), minimum(high, chunk.end))
+        chunk.close(state.__getitem__, group, low, high, state.is_hot)

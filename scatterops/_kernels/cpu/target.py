@@ -115,7 +115,15 @@ class HostTarget(Target):
         return Value(builder().load(_pointer(address, ir_type(kind, lanes)), align=1), kind)
 
     def store(self, address: Value, value: Value) -> None:
+        if isinstance(value.node, ir.SelectInstr):
+            value = self.in_order(value)  # Or LLVM makes it a masked store, which takes five times as long on AMD.
         builder().store(value.node, _pointer(address, value.node.type), align=1)
+
+    def local(self, count: int) -> Table:
+        """Words on this thread's stack, for when the kernel computes which of them it wants."""
+        with builder().goto_entry_block():
+            words = builder().alloca(ir_type(I64), count)
+        return Table(Value(builder().ptrtoint(words, ir_type(I64)), I64), 0, 8, I64)
 
     def prefetch(self, address: Value) -> None:
         read, keep_in_all_levels, data = (constant(flag, I32) for flag in (0, 3, 1))
@@ -124,7 +132,7 @@ class HostTarget(Target):
     def in_order(self, value: Value) -> Value:
         """Computes a vector before any later load. LLVM would load a whole row first, and spill its 16 registers."""
         bits = value.lanes * BITS[value.kind]
-        if not self.has_avx2_registers or bits < 256:
+        if not self.has_avx2_registers or bits < 128:
             return value
         if bits > 256:
             return concatenate([self.in_order(half) for half in value.halves()])
