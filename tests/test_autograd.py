@@ -229,3 +229,17 @@ def test_a_value_that_reaches_no_output_does_not_spoil_the_gradient_of_the_scale
     scale, edges = torch.ones((), requires_grad=True), torch.tensor([[0, 1, 2], [1, 1, 0]])
     so.propagate(torch.tensor([-math.inf, 2, 4, math.nan]), edges, reduce="max", scale=scale).sum().backward()
     assert scale.grad == 6
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["mul", "logsumexp", "var", "std"])
+def test_a_fused_gradient_equals_the_differentiable_one_on_special_values(torch_device, name, form):
+    special = torch.tensor([0, 0, 1.5, 1.5, -2, 1e30, math.inf, -math.inf, math.nan], device=torch_device)
+    picks = torch.randint(len(special), (300, 6, 2), generator=torch.Generator().manual_seed(0))
+    for src in special[picks]:
+        result = getattr(so, f"scatter_{name}")(src.requires_grad_(), index_in(form, torch_device), 0)
+        fused, composed = (
+            torch.autograd.grad(result, src, torch.full_like(result, 3), retain_graph=True, create_graph=again)[0]
+            for again in (False, True)
+        )
+        torch.testing.assert_close(fused, composed, equal_nan=True)

@@ -121,6 +121,7 @@ DIFFERENTIABLE = {
     "propagate max": lambda x: so.propagate(x[:5], EDGES, x, "max"),
     "edge_dot": lambda x: so.edge_dot(x[:5], x[3:], EDGES),
 }
+NONLINEAR = ("mul", "product", "logsumexp", "std", "var")
 # Groups with one, two and three zeros, with ties, and with equal values.
 TRICKY = torch.tensor([[2, 0], [0, 1.5], [0, 1.5], [-1, 0], [0, 0], [3, 1.5], [2, 0], [0.5, -2]], dtype=torch.float64)
 
@@ -158,7 +159,7 @@ def test_every_call_of_a_primitive_equals_that_of_the_kernels(monkeypatch):
         return results
 
     monkeypatch.setattr(Tensors, "call", recording)
-    for name in ("mean", "max", "softmax", "log_softmax", "quantile", "propagate mean", "propagate max"):
+    for name in ("mean", "max", "softmax", "log_softmax", "quantile", "propagate mean", "propagate max", *NONLINEAR):
         x = TRICKY.clone().requires_grad_()
         DIFFERENTIABLE[name](x).backward(TRICKY[: len(DIFFERENTIABLE[name](x))] + 1)
     derivatives(DIFFERENTIABLE["max"])

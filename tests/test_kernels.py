@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 import scatterops as so
+from scatterops._frameworks.registry import framework_of
 from scatterops._kernels.cpu import device as host
+from scatterops._kernels.cpu.braid import STRANDS, Braiding
+from scatterops._primitives.folding import STABLE
+from scatterops._primitives.grouped import REDUCE_GRADIENT
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
@@ -206,3 +210,64 @@ def test_quantiles_have_the_same_bits_on_both_devices(gpu, dtype):
 def test_a_dot_product_of_very_long_rows_keeps_its_digits(device):
     x, ones = (device.make(np.full((1, 1_000_000), value, np.float32)) for value in (0.1, 1))
     assert device.read(so.edge_dot(x, ones, device.make(np.zeros((2, 1), int)))).tolist() == [100_000]
+
+
+@pytest.fixture
+def braid(monkeypatch):
+    """Sets whether inputs of any size are braided."""
+    stop_replaying(monkeypatch)
+    return lambda is_on: monkeypatch.setattr(host.HostDevice, "_is_worth_braiding", lambda *_: is_on)
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32), (260, BFLOAT16)])
+def test_a_braid_gives_the_bits_of_its_chunks_alone(braid, graph, width, dtype):
+    """With batches, strided rows, rows in no group, a start that joins, and chunks that do not fill the last braid."""
+    src, start = features((2, 9000, width + 1), dtype)[..., 1:], features((2, 700, width), dtype, seed=1)
+    src[0, ::1000] = np.nan
+    for edges in (0, 1, 5000, 8900):
+        indptr = offsets_of(GRAPHS[graph](edges, 700), 700)[None] + 50
+        results = []
+        for is_on in (False, True):
+            braid(is_on)
+            results.append([so.segment_csr(src, indptr, reduce=reduce) for reduce in ("sum", "mean", "max")])
+            results[-1].append(so.segment_csr(src, indptr, start.copy()))
+        for alone, braided in zip(*results, strict=True):
+            assert alone.tobytes() == braided.tobytes()
+
+
+def test_a_stream_that_is_long_enough_to_braid(monkeypatch):
+    strands = []
+    monkeypatch.setattr(host, "Braiding", lambda *fields: strands.append(fields[0]) or Braiding(*fields))
+    monkeypatch.setattr(host.threads, "thread_count", lambda: 2)
+    index, src = np.sort(GRAPHS["power_law"](140_000, NODES)), features((140_000, 64))
+    total, _ = expected_of("sum", src, index, NODES)
+    for _ in range(3):  # The third is replayed.
+        reference.assert_matches(so.segment_csr(src, offsets_of(index, NODES)), total, src.dtype, magnitude=1000)
+    assert max(strands) == STRANDS
+
+
+@pytest.mark.parametrize("name", ["mul", "logsumexp", "var", "biased_std"])
+@pytest.mark.parametrize(("width", "dtype"), [(1, np.float32), (24, BFLOAT16), (70, np.float32)])
+def test_the_gradient_of_a_reduction_that_is_not_linear(device, name, width, dtype):
+    """Only torch calls it, and torch has no emulated device. The mean is large beside the deviations."""
+    index, upstream = GRAPHS["hub"](6000, 300), features((300, width), dtype, seed=1)
+    src = (1 + features((6000, width)) / (500 if dtype == np.float32 else 50)).astype(dtype)
+    src[:40:3, ::2] *= name != "mul"
+    expected = np.zeros(src.shape)
+    for group in np.unique(index):
+        x = src[index == group].astype(float)
+        deviations, ones = x - x.mean(0), np.ones((1, width))
+        before, after = (np.cumprod([*ones, *rows[:-1]], axis=0) for rows in (x, x[::-1]))
+        slopes = {
+            "mul": before * after[::-1],
+            "logsumexp": np.exp(x) / np.exp(x).sum(0),
+            "var": 2 * deviations / max(len(x) - 1, 1),
+            "biased_std": deviations / len(x) / np.where(x.std(0) > 0, x.std(0), np.inf),
+        }
+        expected[index == group] = slopes[name] * upstream[group].astype(float)
+    arrays = [device.make(array) for array in (src, upstream, index)]
+    backend = framework_of(arrays[0]).backend(*arrays)
+    (found,) = backend.call(REDUCE_GRADIENT, (*arrays, None, None), (STABLE, 0, 300, name))
+    rounding = 1e-4 if dtype == np.float32 else 2**-8
+    np.testing.assert_allclose(device.read(found).astype(float), expected, rounding, 1e-6 * abs(expected).max())

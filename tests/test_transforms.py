@@ -270,9 +270,11 @@ def test_every_operator_passes_opcheck(torch_device):
         assert groups.counts.sum() == EDGES
     softmax, gradient = OPERATORS["softmax"], OPERATORS["softmax_gradient"]
     seen.calls[gradient] = (src, *seen.calls[softmax])
+    of_reduce, (_, *grouping, size, _) = OPERATORS["reduce_gradient"], seen.calls[softmax]
+    seen.calls[of_reduce] = (src, random(size, 2, device=torch_device), *grouping, size, "std")
     assert set(seen.calls) == set(OPERATORS.values())
     for operator, arguments in seen.calls.items():
-        is_differentiable = operator not in (gradient, OPERATORS["quantize"])
+        is_differentiable = operator not in (gradient, of_reduce, OPERATORS["quantize"])
         fresh = [
             a.clone().requires_grad_(is_differentiable and a.is_floating_point()) if torch.is_tensor(a) else a
             for a in arguments

@@ -19,6 +19,12 @@ def _product(features: Value, *factors: Value) -> Value:
     return features * functools.reduce(operator.mul, factors) if factors else features
 
 
+def _mul_gradient(x: Value, gradient: Value, nonzeros: Value, zeros: Value) -> Value:
+    others, has_other_zeros = nonzeros / select(x == 0, 1, x), zeros > (x == 0).to(x.kind)
+    # A zero beats an overflow, but not a NaN.
+    return gradient * select(has_other_zeros & ~others.is_nan(), 0, others)
+
+
 def _scale_onto(largest: float) -> Callable[[Value], Value]:
     """Kept within float32's range, so that dividing by it is always defined."""
     return lambda peak: select(peak > 0, clamp(peak / largest, 2.0**-149, (2 - 2.0**-23) * 2.0**127), 1)
@@ -33,6 +39,9 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "log_softmax": lambda x, peak, log_total: (x - peak) - log_total,
     "softmax_gradient": lambda y, gradient, total: y * (gradient - total),
     "log_softmax_gradient": lambda y, gradient, total: gradient - target().exp(y) * total,
+    "mul_gradient": _mul_gradient,
+    "logsumexp_gradient": lambda x, gradient, peak, total: gradient * (target().exp(x - peak) / total),
+    "spread_gradient": lambda x, gradient, origin, mean, slope: gradient * (((x - origin) - mean) * slope),
 }
 
 

@@ -42,6 +42,21 @@ class Product(Reducer):
         return (left[0] * right[0],)
 
 
+class ProductOfNonzeros(Reducer):
+    """With the number of zeros, it gives each edge the product of the others."""
+
+    cost = 4
+
+    def identity(self, work: str, position: str) -> list[tuple[float, str]]:
+        return [(1, work), (0, work)]
+
+    def step(self, state: State, value: Value, edge: Any) -> State:
+        return self.merge(state, (select(value == 0, 1, value), (value == 0).to(value.kind)))
+
+    def merge(self, left: State, right: State) -> State:
+        return left[0] * right[0], left[1] + right[1]
+
+
 class Count(Reducer):
     needs_count = True
 
@@ -211,9 +226,22 @@ class Spread(Reducer):
         return (target().math("sqrt", variance) if self.root else variance,)
 
 
+class SpreadSlope(Spread):
+    """The mean in its two parts, and the derivative by an edge over that edge's deviation."""
+
+    def finish(self, state: State, count: Value, start: Value | None, edges: Value) -> State:
+        (spread,) = super().finish(state, count, None, edges)
+        freedom = maximum(count - int(self.unbiased), 1).to(spread.kind)
+        if self.root:
+            return state[1], state[2], select(spread == 0, 0, 1 / (spread * freedom))
+        return state[1], state[2], select(spread.is_nan(), spread, 2 / freedom)
+
+
+_SPREADS = {"var": (False, True), "std": (True, True), "biased_var": (False, False), "biased_std": (True, False)}
 REDUCERS: dict[str, Reducer] = {
     "sum": Reducer(),
     "mul": Product(),
+    "mul_slope": ProductOfNonzeros(),
     "count": Count(),
     "mean": Mean(),
     "integer_mean": IntegerMean(),
@@ -224,8 +252,6 @@ REDUCERS: dict[str, Reducer] = {
     "logsumexp": LogSumExp(),
     "softmax": Normaliser(logarithmic=False),
     "log_softmax": Normaliser(logarithmic=True),
-    "var": Spread(root=False, unbiased=True),
-    "std": Spread(root=True, unbiased=True),
-    "biased_var": Spread(root=False, unbiased=False),
-    "biased_std": Spread(root=True, unbiased=False),
+    **{name: Spread(root, unbiased) for name, (root, unbiased) in _SPREADS.items()},
+    **{f"{name}_slope": SpreadSlope(root, unbiased) for name, (root, unbiased) in _SPREADS.items()},
 }

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._kernels.formats import position_format
 from .._kernels.values import I64
 from .folding import ANY_ORDER, STABLE
-from .grouped import GATHER, QUANTILE, REDUCE, SOFTMAX, SOFTMAX_GRADIENT
+from .grouped import GATHER, QUANTILE, REDUCE, REDUCE_GRADIENT, SOFTMAX, SOFTMAX_GRADIENT
 from .indices import COPY_EDGES, COPY_INDEX, COPY_OFFSETS, DIFFERENCES, SORT
 from .passing import EDGE_DOT, PROPAGATE
 from .primitive import Primitive
@@ -18,7 +18,7 @@ from .quantizing import QUANTIZE
 
 Array = Any
 PRIMITIVES = (
-    *(REDUCE, GATHER, SOFTMAX, SOFTMAX_GRADIENT, QUANTILE, PROPAGATE, EDGE_DOT, QUANTIZE),
+    *(REDUCE, REDUCE_GRADIENT, GATHER, SOFTMAX, SOFTMAX_GRADIENT, QUANTILE, PROPAGATE, EDGE_DOT, QUANTIZE),
     *(COPY_INDEX, COPY_OFFSETS, COPY_EDGES, SORT, DIFFERENCES),
 )
 

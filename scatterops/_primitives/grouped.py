@@ -18,6 +18,8 @@ from .primitive import Primitive, Spec, resized
 GROUPING_ARRAYS = ("index", "indptr", "order")
 GROUPING_OPTIONS = ("str kind", "int dim", "SymInt size")
 Outputs = list[tuple[tuple[Any, ...], str]]
+# The reducer, its number of outputs and the formula of a gradient, other than that of a variance or its root.
+_SLOPES = {"mul": ("mul_slope", 2, "mul_gradient"), "logsumexp": ("softmax", 2, "logsumexp_gradient")}
 
 
 def reducer_for(reduce: str, format: str, with_arg: bool) -> str:
@@ -106,6 +108,20 @@ def _softmax_gradient(device: Device, outs: list[Buffer], result: Buffer, gradie
     folding.map_edges(Message(f"{formula}_gradient", work, operands + totals), folding.table(outs[0]))
 
 
+def _reduce_gradient(device: Device, outs: list[Buffer], src: Buffer, gradient: Buffer, *rest: Any) -> None:
+    """Of a reduction that is not linear, in two passes: what the slope needs of each group, and then each edge."""
+    folding, reduce = Folding(device, src.shape, *rest[:6]), rest[6]
+    if folding.is_idle(folding.extent.edges):
+        return
+    reducer, fields, formula = _SLOPES.get(reduce, (f"{reduce}_slope", 3, "spread_gradient"))
+    work, source = work_kind(src.format), folding.table(src)
+    summaries = folding.group_rows(work, fields)
+    if not folding.is_idle(folding.extent.groups):
+        folding.reduce(Message("product", work, [source]), reducer, summaries)
+    operands = [source, folding.table(gradient, GROUP), *summaries]
+    folding.map_edges(Message(formula, work, operands), folding.table(outs[0]))
+
+
 def _quantile_outputs(src: Spec, *rest: Any) -> Outputs:
     dim, size, _, arg_format = rest[-4:]
     formats = [result_format(src.format), *([arg_format, arg_format, work_kind(src.format)] if arg_format else [])]
@@ -148,4 +164,5 @@ SOFTMAX = _grouped("softmax", ("src",), ("str formula",), _like_first, _softmax)
 SOFTMAX_GRADIENT = _grouped(
     "softmax_gradient", ("result", "gradient"), ("str formula",), _like_first, _softmax_gradient
 )
+REDUCE_GRADIENT = _grouped("reduce_gradient", ("src", "gradient"), ("str reduce",), _like_first, _reduce_gradient)
 QUANTILE = _grouped("quantile", ("src",), ("float q", "str arg_format"), _quantile_outputs, _quantile)

@@ -65,6 +65,14 @@ def _reduce(src: Tensor, start: Array, winners: Array, *rest: Any) -> Sequence[T
     return _reduce_keys(_only_winners(_to_work(src, format), winners, keys, dim), keys, dim, size, reduce, start)
 
 
+def _reduce_gradient(src: Tensor, gradient: Tensor, *rest: Any) -> Sequence[Tensor]:
+    keys, (dim, size, reduce) = _keys(src.shape, *rest[:6]), rest[4:]
+    result, pull_back = torch.func.vjp(lambda x: decomposition.reduce(x, keys, dim, size, reduce, None), widened(src))[
+        :2
+    ]
+    return pull_back(gradient.to(result.dtype))
+
+
 def _gather(src: Tensor, winners: Array, *rest: Any) -> Sequence[Tensor]:
     dim, size, length, averaged, _ = rest[4:]
     keys = _keys(aten_keys.resized(list(src.shape), dim, length), *rest[:6])
@@ -164,6 +172,7 @@ def _differences(indptr: Tensor, size: Any, format: str) -> Sequence[Tensor]:
 # Each may give more outputs than the call asks for, and in wider types.
 DECOMPOSITIONS: dict[str, Callable[..., Sequence[Tensor]]] = {
     grouped.REDUCE.name: _reduce,
+    grouped.REDUCE_GRADIENT.name: _reduce_gradient,
     grouped.GATHER.name: _gather,
     grouped.SOFTMAX.name: _softmax,
     grouped.SOFTMAX_GRADIENT.name: _softmax_gradient,

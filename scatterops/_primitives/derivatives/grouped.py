@@ -7,7 +7,8 @@ from typing import Any
 
 from ..._kernels.formats import result_format, work_format
 from ..backend import Array, Grouping
-from ..grouped import SOFTMAX_GRADIENT
+from ..grouped import REDUCE_GRADIENT, SOFTMAX_GRADIENT
+from ..primitive import Primitive
 from .rule import Rule, add_present
 
 
@@ -23,6 +24,11 @@ class _GroupedRule(Rule):
 
     def per_edge(self, values: Array) -> Array:
         return self.ops.gather(values, self.grouping, self.length, self.work)
+
+    def fused(self, primitive: Primitive, values: Array, gradient: Array, name: str) -> list[Array]:
+        """A gradient as one primitive, for when nothing will differentiate it again."""
+        grouping = self.grouping.stable()
+        return self.ops.call(primitive, (values, gradient, *grouping[:3]), (*grouping[3:], name))
 
     def only_in_groups(self, values: Array, like_output: Array) -> Array:
         """Offsets may leave rows out, whose gradient is 0 whatever they hold."""
@@ -59,6 +65,8 @@ class ReduceRule(_GroupedRule):
             how = {"winners": self.winners, "averaged": self.reduce == "mean"}
             to_edges = self.ops.gather(gradient, self.grouping, self.length, self.format, **how) if needs[0] else None
             return [to_edges, self._through_start(gradient) if needs[1] else None]
+        if self.arrays[1] is None and not self.ops.differentiates:
+            return self.fused(REDUCE_GRADIENT, self.arrays[0], gradient, self.reduce)
         by_edge, by_start = self._slopes()
         to_edges = self.only_in_groups(self.per_edge(gradient) * by_edge, gradient)
         return [
@@ -141,9 +149,9 @@ class SoftmaxRule(_GroupedRule):
         arrays[0] = None
 
     def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
-        formula, grouping = self.options[3], self.grouping.stable()
+        formula = self.options[3]
         if not self.ops.differentiates:
-            return self.ops.call(SOFTMAX_GRADIENT, (self.outputs[0], gradient, *grouping[:3]), (*grouping[3:], formula))
+            return self.fused(SOFTMAX_GRADIENT, self.outputs[0], gradient, formula)
         if formula == "softmax":
             return [self.forward([gradient])]  # Its Jacobian is symmetric.
         totals = self.per_group(gradient)
