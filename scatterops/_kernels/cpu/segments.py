@@ -27,14 +27,14 @@ def reduce_segments(
     """`across` lays the lanes across the edges, for a single column that is read in order."""
     offsets = segments.offsets
     find_cuts(offsets, chunks, extent, check)
-    strands = braiding.strands if braiding else 1
+    strands = as_value(braiding.strands if braiding else 1)
     for task in host().each(extent.batches * chunks.count // strands):
         batch, first = divmod(task * strands, chunks.count)
         row = HostRow(batch, extent, tile)
         if braiding:
             with when(strands > 1):
                 Braid(reduction, offsets, chunks, row, first, States.at(braiding.states.address_of(task), 0)).reduce()
-        with when(as_value(strands) == 1):
+        with when(strands == 1):
             _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across)
     finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 
