@@ -220,7 +220,7 @@ def braid(monkeypatch):
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
-@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32), (260, BFLOAT16)])
+@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32)])
 def test_a_braid_gives_the_bits_of_its_chunks_alone(braid, graph, width, dtype):
     """With batches, strided rows, rows in no group, a start that joins, and chunks that do not fill the last braid."""
     src, start = features((2, 9000, width + 1), dtype)[..., 1:], features((2, 700, width), dtype, seed=1)
@@ -234,6 +234,18 @@ def test_a_braid_gives_the_bits_of_its_chunks_alone(braid, graph, width, dtype):
             results[-1].append(so.segment_csr(src, indptr, start.copy()))
         for alone, braided in zip(*results, strict=True):
             assert alone.tobytes() == braided.tobytes()
+
+
+@pytest.mark.parametrize("width", [40, 260])
+def test_a_half_precision_stream_beyond_the_cache(width):
+    edges = host.BEYOND_CACHE // (2 * width) + 1
+    index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width), BFLOAT16)
+    indptr, (peak, arg) = offsets_of(index, 500), expected_of("max", src, index, 500)
+    reference.assert_matches(
+        so.segment_csr(src, indptr), expected_of("sum", src, index, 500)[0], src.dtype, magnitude=1000
+    )
+    for found, expected in zip(so.segment_max_csr(src, indptr), (peak, arg), strict=True):
+        np.testing.assert_array_equal(found.astype(float), expected)
 
 
 def test_a_stream_that_is_long_enough_to_braid(monkeypatch):

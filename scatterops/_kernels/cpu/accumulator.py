@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from ..control import Variables, runs, when
+from collections.abc import Callable
+
+from ..control import Variables, branch, runs, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
-from ..prefetching import Prefetch, prefetch_scattered
+from ..prefetching import CACHE_LINE, Prefetch, prefetch_scattered
 from ..reducers import REDUCERS, State
 from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, ROW, SOURCE
 from ..target import FIRST_COLUMN, Place
-from ..values import Value, clamp, minimum
+from ..values import BOOL, I64, Value, call, clamp, constant, minimum
 from .target import HostRow, host
 
 SCATTERED_BYTES_AHEAD, STREAMED_BYTES_AHEAD = 4096, 1024
+BEYOND_CACHE = 32 << 20  # bytes. From there on, several streams are faster than one.
+STRETCH_BYTES = 16 << 10  # at most, and over half of that
 LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
 PAGES_TOGETHER = 8
 SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
@@ -31,13 +35,22 @@ class Accumulator:
         self.registers = [Variables(reduction.identity(tile.lanes)) for _ in range(tile.heads * tile.vectors)]
         self.is_hot = REDUCERS[reduction.reducer].cost <= 2
         self.scattered = [t for t in tables if t.role == SOURCE or (t.role == EDGE and segments.order is not None)]
+        # The hardware keeps ahead of a stream by itself, unless decoding or short rows fill its window with work.
+        streamed = [t for t in tables if t.role == EDGE and (ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2)]
+        self.streamed = streamed if tile.lanes >= 8 and not self.scattered else []
         self.is_long = not 0 < len(self.registers) * tile.lanes <= SHORT_ROW
-        row_bytes = extent.heads * extent.width * ITEM_SIZE[tables[0].format]
+        item = ITEM_SIZE[tables[0].format]
+        row_bytes = extent.heads * extent.width * item
         self.rows_ahead = (
             clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32)
             if self.scattered
             else STREAMED_BYTES_AHEAD // row_bytes + 1
         )
+        self.may_fan_out = (
+            self.streamed and self.is_hot and item > 1 and not 0 < tile.vectors * tile.lanes * item < CACHE_LINE
+        )
+        self.is_beyond_cache = extent.edges * row_bytes >= BEYOND_CACHE
+        self.stretch = 1 << (63 - call("llvm.ctlz.i64", I64, STRETCH_BYTES // row_bytes | 1, constant(True, BOOL)))
 
     def __getitem__(self, place: Place) -> State:
         if self.registers:
@@ -57,10 +70,13 @@ class Accumulator:
         extent, tile = self.row.extent, self.row.tile
         if self.scattered:
             return prefetch_scattered(self.scattered, self.row.batch, self._later_edge(position), extent, tile)
-        # The hardware keeps ahead of a stream by itself, unless decoding or short rows fill its window with work.
-        tables = self.reduction.message.tables
-        streamed = [t for t in tables if t.role == EDGE and (ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2)]
-        return Prefetch(streamed if tile.lanes >= 8 else [], Edge(position + self.rows_ahead))
+        return Prefetch(self.streamed, Edge(position + self.rows_ahead))
+
+    def _fanned_out(self, position: Value) -> Prefetch:
+        """Asks for the next four stretches of rows by turns, which memory serves as four streams."""
+        last = 4 * self.stretch - 1
+        later = (position | last) + 1 + (position & 3) * self.stretch + ((position & last) >> 2)
+        return Prefetch(self.streamed, Edge(later))
 
     def _find_pages(self, run: list[Value]) -> None:
         """Even a prefetch waits for the page tables. Long rows would wait one by one, so several ask at once."""
@@ -78,12 +94,22 @@ class Accumulator:
         """Leaves the state of positions `begin:end`."""
         for place in self.row.places(self.is_hot):
             self[place] = self.reduction.identity(place.lanes)
+        if not self.may_fan_out:
+            self._add(group, begin, end, self._ahead_of)
+            return
+        with branch(self.is_beyond_cache) as (far, near):
+            with far:
+                self._add(group, begin, end, self._fanned_out)
+            with near:
+                self._add(group, begin, end, self._ahead_of)
+
+    def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value], Prefetch]) -> None:
         for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
             if self.scattered and self.is_hot and self.is_long:
                 self._find_pages(run)
             edges, places = [self.segments.edge_at(position, group) for position in run], self.row.places(self.is_hot)
             for position in run:
-                places = self._ahead_of(position).during(places)
+                places = ahead_of(position).during(places)
             factors = [self._factors(edge) for edge in edges]
             for place in places:
                 state = self[place]

@@ -24,6 +24,7 @@ from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
 from . import sorting, threads, unsorted
+from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, vector_bytes
 from .segments import reduce_segments
@@ -36,7 +37,6 @@ UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
 ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a merge.
-WORTH_BRAIDING = 32 << 20  # bytes. One stream from the cache is as fast as several.
 BRAIDED_ROW, BRAIDS_FOR_A_THREAD = 96, 16  # the fewest bytes in a row, and the fewest tasks
 WORTH_HUGE_PAGES = 4 << 20  # bytes
 MOST_SLICES = 16
@@ -88,10 +88,10 @@ def _is_float_stream(reduction: Reduction, segments: Segments) -> bool:
 
 
 def _may_braid(reduction: Reduction, segments: Segments, tile: Tile) -> bool:
-    """A braid keeps its states in scratch. That pays where it waits for memory, or they would be there anyway."""
+    """A braid keeps its states in scratch, which costs too much beside decoding or short rows."""
     item = ITEM_SIZE[reduction.message.tables[0].format]
-    pays = (item >= 4 and tile.vectors * tile.lanes * item >= BRAIDED_ROW) or (item > 1 and not tile.vectors)
-    return pays and tile.heads == 1 and REDUCERS[reduction.reducer].cost == 1 and _is_float_stream(reduction, segments)
+    is_wide = item >= 4 and tile.heads == 1 and not 0 < tile.vectors * tile.lanes * item < BRAIDED_ROW
+    return is_wide and REDUCERS[reduction.reducer].cost == 1 and _is_float_stream(reduction, segments)
 
 
 def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Tile | None:
@@ -165,7 +165,7 @@ class HostDevice(Device):
     def _is_worth_braiding(self, extent: Extent, format: str, chunks: int) -> bool:
         """Short groups would interrupt it too often."""
         return (
-            extent.batches * extent.edges * extent.width * ITEM_SIZE[format] >= WORTH_BRAIDING
+            extent.batches * extent.edges * extent.width * ITEM_SIZE[format] >= BEYOND_CACHE
             and extent.edges > 4 * extent.groups
             and chunks >= STRANDS * BRAIDS_FOR_A_THREAD * self.thread_count()
         )
