@@ -16,7 +16,7 @@ from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Device, Kernel
 from ..faults import raise_fault
-from ..formats import FP8_LARGEST, ITEM_SIZE, position_format
+from ..formats import FP8_LARGEST, ITEM_SIZE
 from ..merge_path import Chunks
 from ..reducers import REDUCERS
 from ..reductions import Reduction, Segments, States
@@ -213,15 +213,11 @@ class HostDevice(Device):
 
     def sort(self, keys: Table, offsets: Table, order: Table, edges: int, groups: int, check: bool) -> None:
         shift, partition = 0, None
-        while edges >= WORTH_PARTITIONING and groups >= MOST_BUCKETS << shift:
+        while WORTH_PARTITIONING <= edges < 1 << (62 - shift) and groups >= MOST_BUCKETS << shift:
             shift += 1
         buckets = groups // (1 << shift) + 1
         if shift:
-            format = position_format(edges + groups)
-            item = ITEM_SIZE[format]
-            pairs = self.scratch(2 * item * edges)
-            halves = (Table(pairs + offset, 0, 2 * item, format) for offset in (0, item))
-            partition = sorting.Partition(shift, self.column(buckets, I64), *halves)
+            partition = sorting.Partition(shift, self.column(buckets, I64), self.column(edges, I64))
         slices = 1
         if edges >= max(WORTH_THREADS, buckets):
             slices = min(self.thread_count(), 2 * edges // buckets, edges // ITEMS_FOR_A_THREAD)

@@ -71,8 +71,7 @@ class Partition(NamedTuple):
 
     shift: Any
     starts: Table
-    edges: Table
-    keys: Table
+    entries: Table  # an edge, and in the low `shift` bits its group within the bucket
 
 
 def _advance(cursors: Table, buckets: list[Value], step: int) -> list[Value]:
@@ -89,7 +88,7 @@ def counting_sort(
 ) -> None:
     """Each slice of the edges counts its own buckets, and then writes behind the slices before it."""
     edges, groups, slices, cursors, totals = counting
-    shift, starts, moved = partition[:3] if partition else (0, offsets, order)
+    shift, starts, moved = partition or (0, offsets, order)
     buckets = (groups >> shift) + 1
     stride = buckets + CURSOR_GAP
 
@@ -131,9 +130,8 @@ def counting_sort(
             slots = _advance(cursors, [part * stride + (group >> shift) for group in found], 1)
             for edge, group, slot in zip(run, found, slots, strict=True):
                 slot = select(slot < edges, slot, 0)  # Another thread may change the index between the passes.
-                moved[slot] = edge
+                moved[slot] = edge << shift | group & ((1 << shift) - 1) if partition else edge
                 if partition:
-                    partition.keys[slot] = group
                     host().prefetch(moved.address + slot * moved.row_stride + CACHE_LINE)
 
     if partition:
@@ -149,18 +147,19 @@ def _sort_bucket(
     first = bucket << partition.shift
     size = minimum(1 << partition.shift, groups + 1 - first)
 
-    def group_at(position: Value) -> Value:
-        return first + minimum((partition.keys[position] - first).view(U64), size - 1).view(I64)
+    def group_of(entry: Value) -> Value:
+        return first + minimum(entry & ((1 << partition.shift) - 1), size - 1)
 
     for group in unrolled(first, first + size, 8):
         offsets[group] = 0
     for run in runs(begin, end, TOGETHER):
-        _advance(offsets, [group_at(position) for position in run], 1)
+        host().prefetch(order.address + run[0] * order.row_stride)  # Or the stores below wait for their lines in turn.
+        _advance(offsets, [group_of(partition.entries[position]) for position in run], 1)
     total = Variable(begin)
     for group in unrolled(first, first + size, 2):
         total.add(offsets[group])
         offsets[group] = total.get()
     for run in runs(1, end - begin + 1, TOGETHER):
-        moved = [partition.edges[end - back] for back in run]
-        for edge, slot in zip(moved, _advance(offsets, [group_at(end - back) for back in run], -1), strict=True):
-            order[slot - 1] = edge
+        entries = [partition.entries[end - back] for back in run]
+        for entry, slot in zip(entries, _advance(offsets, [*map(group_of, entries)], -1), strict=True):
+            order[slot - 1] = entry >> partition.shift
