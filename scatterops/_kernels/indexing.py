@@ -8,7 +8,7 @@ from .control import Variable, loop, repeat, search, when
 from .faults import Fault, check_ascent, check_entry, check_key, check_offset
 from .tables import Table
 from .target import Extent, Tile, target
-from .values import I64, Value, clamp, minimum, select
+from .values import I64, Value, clamp, maximum, minimum, select
 
 NO_GROUP = -1
 FILL_LANES = 16
@@ -35,13 +35,19 @@ def check_offsets(offsets: Table, span: Span) -> None:
 
 def flatten_index(index: Table, keys: Table, span: Span, ascending: bool) -> None:
     """Checks an N-D index, and numbers its groups as the rows of the folded output."""
-    for position in target().each(span.outer * span.edges * span.inner):
-        key = check_key(index, position, span.groups)
-        row, inner = divmod(position, span.inner)
-        outer, edge = divmod(row, span.edges)
-        if ascending:
-            check_ascent(index, position, edge == 0, Fault.UNSORTED)
-        keys[position] = select(key.below(span.groups), (outer * span.groups + key) * span.inner + inner, NO_GROUP)
+    length, block, count = target().run_length, span.edges * span.inner, span.outer * span.edges * span.inner
+    for run in target().each((count + (length - 1)) // length):
+        # Dividing for each entry would cost a CPU more than the rest of the call.
+        begin, end = run * length, minimum((run + 1) * length, count)
+        inner = Variable(begin % span.inner)
+        for outer in loop(begin // block, (end - 1) // block + 1):
+            for position in loop(maximum(begin, outer * block), minimum(end, (outer + 1) * block)):
+                key = check_key(index, position, span.groups)
+                if ascending:
+                    check_ascent(index, position, position < outer * block + span.inner, Fault.UNSORTED)
+                row = (outer * span.groups + key) * span.inner + inner.get()
+                keys[position] = select(key.below(span.groups), row, NO_GROUP)
+                inner.set(select(inner.get() + 1 < span.inner, inner.get() + 1, 0))
 
 
 def expand_offsets(offsets: Table, keys: Table, span: Span, values: Table | None = None) -> None:

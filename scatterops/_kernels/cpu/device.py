@@ -203,7 +203,8 @@ class HostDevice(Device):
         shares = 0 if is_small else extent.edges // max(extent.groups, WORTH_THREADS) // extent.batches
         slices = min(max(shares // 4, min(shares, 2), 1), MOST_SLICES)
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
-        states = States.at(self.scratch(extent.batches * slices * extent.groups * row_bytes), row_bytes)
+        rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
+        states = States.at(self.scratch(rows * row_bytes), row_bytes)
         arguments = reduction, keys, states, slices, extent, tile, check
         self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)
         return True

@@ -21,11 +21,17 @@ from ..values import Value, minimum
 from .target import HostRow, host
 
 EDGES_AHEAD = 48
+CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch, and a run of edges waits as one.
+ROWS_APART = 64  # between slices, or threads with few groups would write to the same cache lines
 
 
 def row_bytes(reduction: Reduction, extent: Extent, tile: Tile) -> int:
     """A row of states ends in its group's count, if the reducer needs that."""
     return reduction.state_bytes(extent, tile) + ITEM_SIZE[reduction.position] * REDUCERS[reduction.reducer].needs_count
+
+
+def rows_in_slice(groups: Any, slices: Any) -> Any:
+    return groups + (slices - 1) * ROWS_APART
 
 
 class _Totals:
@@ -74,15 +80,15 @@ class _Totals:
                 with when(slices > 2, likely=False):
                     yield from loop(2, slices)
 
-        extent, reduction = self.row.extent, self.reduction
+        extent, reduction, stride = self.row.extent, self.reduction, rows_in_slice(self.row.extent.groups, slices)
         count = Variable(self.counts[group] if self.counts else 0)
         if self.counts:
             for part in later_slices():
-                count.add(self.counts[group + part * extent.groups])
+                count.add(self.counts[group + part * stride])
         for place in self.row.places():
             merged = Variables(self.states.load(reduction, place, group))
             for part in later_slices():
-                later = self.states.load(reduction, place, group + part * extent.groups)
+                later = self.states.load(reduction, place, group + part * stride)
                 merged.set(reduction.merge(merged.get(), later))
             reduction.finish(merged.get(), place, group, count.get(), extent.edges)
 
@@ -90,16 +96,18 @@ class _Totals:
 def reduce_unsorted(
     reduction: Reduction, keys: Table, states: States, slices: Value, extent: Extent, tile: Tile, check: bool
 ) -> None:
+    stride = rows_in_slice(extent.groups, slices)
     for task in host().each(extent.batches * slices):
         batch, part = divmod(task, slices)
-        totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * extent.groups)
+        totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * stride)
         totals.clear()
         for run in runs(extent.edges * part // slices, extent.edges * (part + 1) // slices, totals.run_length):
-            later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
-            for ahead in range(len(run)):
-                host().prefetch(totals.states.address_of(keys[later + ahead]))
+            with when(extent.groups * states.rows.row_stride > CACHED_BYTES * totals.run_length):
+                later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
+                for ahead in range(len(run)):
+                    host().prefetch(totals.states.address_of(keys[later + ahead]))
             totals.add(keys, run, check)
 
     for group, row in host().rows(extent.groups, extent, tile):
-        totals = _Totals(reduction, states, row, row.batch * slices * extent.groups)
+        totals = _Totals(reduction, states, row, row.batch * slices * stride)
         totals.finish(group, slices)
