@@ -35,6 +35,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
     yield from ((costs.small_calls, device), (costs.start_up, device), (costs.memory, edges, device))
     if not quick:
         yield costs.growth, edges, device
+        for reduce, backward in itertools.product(("var", "mul"), passes):
+            yield fused.nonlinear, reduce, edges, 64, backward, device
     for name in names:
         for dtype, backward in itertools.product(dtypes, passes):
             yield fused.attention, name, edges, dtype, backward, device
@@ -48,6 +50,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
         for reduce in ("sum", "mean", "max"):
             yield families.run, name, edges, width, dtype, reduce, backward, device
         yield fused.propagate, name, edges, width, dtype, backward, device
+        if (name, width, backward) == (names[0], 24, False) and not quick:  # The aim for bandwidth starts at 32.
+            yield families.run, name, edges, 32, dtype, "sum", backward, device
 
 
 def label(job: tuple[Any, ...]) -> str:

@@ -14,7 +14,7 @@ from .limit import LIMIT
 from .peers import TORCH_SCATTERS
 from .timing import Row, all_agree, bandwidth, race, sample
 
-READ, BEYOND_CACHE = "a plain read", 90_000_000
+READS, BEYOND_CACHE = {"a plain read": limit.plain_read, "a read as streams": limit.read}, 60_000_000
 # On wide rows, a peer that took twice as long as the fastest torch scatter on the power-law graph skips the others.
 _outrun: set[tuple[Any, ...]] = set()
 
@@ -86,7 +86,7 @@ def run(
             reads = [limit.read(src, orders[0]), limit.read(upstream, orders[1])][: 1 + backward]
             pacers[LIMIT] = limit.moving(reads, [upstream, src][: 1 + backward])
         if device == "cpu" and src.nbytes >= BEYOND_CACHE and ours is in_order and not backward:
-            pacers[READ] = limit.read(src)
+            pacers |= {pacer: read(src) for pacer, read in READS.items()}
         times, wrong = race(contestants, entered, device, all_agree(expected, drift), TORCH_SCATTERS, pacers)
         if name == graphs.NAMES[0]:
             best = min(times[peer] for peer in TORCH_SCATTERS if peer in times)
@@ -97,11 +97,13 @@ def run(
             met = {peer: times[peer] for peer in entered if call == "segment_csr" or peer in others}
             keys = graph.indptr if call == "segment_csr" else index
             moved = (src.nbytes + upstream.nbytes + keys.nbytes) * (1 + backward)
-            peak = src.nbytes / times[READ] if READ in pacers else bandwidth(device) if device == "cuda" else None
+            speeds = {pacer: src.nbytes / times[pacer] for pacer in READS if pacer in pacers}
+            peak = bandwidth(device) if device == "cuda" else max(speeds.values(), default=None)
+            note = ", ".join(f"{moved / times[call] / speed:.0%} of {pacer}" for pacer, speed in speeds.items())
             shares = peak and moved / times[call] / peak, times[LIMIT] / times[call] if LIMIT in pacers else None
             facts = call, name, width, str(dtype).removeprefix("torch."), reduce, backward, times[call]
             rivals = (*TORCH_SCATTERS, "segment_reduce")
-            yield Row(*facts, met, wrong, rivals, _target(call, width, device), *shares)
+            yield Row(*facts, met, wrong, rivals, _target(call, width, device), *shares, note)
             if "embedding_bag" in met and reduce == "sum" and width >= 24 and device == "cpu":
                 yield Row(
                     "segment_csr vs bag", *facts[1:], {"embedding_bag": met["embedding_bag"]}, wrong, (), 0.9, *shares

@@ -1,4 +1,4 @@
-"""`propagate`, softmax, quantiles and FP8 against their peers."""
+"""`propagate`, softmax, statistics and FP8 against their peers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch_geometric.nn.aggr import QuantileAggregation
+from torch_geometric.nn.aggr import QuantileAggregation, VarAggregation
 from torch_geometric.utils import softmax
 
 import scatterops as so
@@ -74,6 +74,28 @@ def attention(name: str, edges: int, dtype: torch.dtype, backward: bool, device:
     ours = _with_gradients(lambda x: so.scatter_softmax(x, graph.targets, 0, graph.nodes), [scores], upstream)
     peers = {"PyG softmax": _with_gradients(stock, [scores], upstream)}
     yield _row(("scatter_softmax", name, 8, dtype, "softmax", backward), ours, peers, expected, device, 4)
+
+
+def nonlinear(reduce: str, edges: int, width: int, backward: bool, device: str) -> Iterator[Row]:
+    """A variance or a product. The values are near 1, so that a hub's product stays in range."""
+    graph, x = graphs.make(graphs.NAMES[0], edges, device), graphs.features(edges, width, torch.float32, device) / 8 + 1
+    index, size, upstream = graph.targets, graph.nodes, x[: graph.nodes] if backward else None
+
+    def ours(x: torch.Tensor) -> torch.Tensor:
+        if reduce == "var":
+            return so.scatter_var(x, index, 0, dim_size=size, unbiased=False)
+        return so.scatter_mul(x, index, 0, dim_size=size)
+
+    def stock(x: torch.Tensor) -> torch.Tensor:
+        if reduce == "var":
+            return VarAggregation()(x, index, dim_size=size, dim=0)
+        return x.new_ones(size, x.shape[1]).scatter_reduce_(0, index[:, None].expand_as(x), x, "prod")
+
+    wide = sample(x).double()
+    expected = [tensor.detach() for tensor in _with_gradients(stock, [wide], wide[:size] if backward else None)()]
+    peers = {"PyG variance" if reduce == "var" else "scatter_reduce_": _with_gradients(stock, [x], upstream)}
+    facts = f"scatter_{reduce}", graphs.NAMES[0], width, x.dtype, reduce, backward
+    yield _row(facts, _with_gradients(ours, [x], upstream), peers, expected, device, 1)
 
 
 def median(name: str, edges: int, width: int, device: str) -> Iterator[Row]:

@@ -18,7 +18,7 @@ from scatterops._kernels.tables import Table
 from scatterops._kernels.values import I64, U8, Value, minimum
 
 LIMIT = "the memory limit"
-ROWS_AT_ONCE, ROWS_AHEAD = 8, 16
+ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
 
 
 def _touch_rows(rows: Table, order: Table, count: Value, sink: Table) -> None:
@@ -35,16 +35,31 @@ def _touch_rows(rows: Table, order: Table, count: Value, sink: Table) -> None:
         sink[0] = seen.get()
 
 
+def _touch_streams(memory: Table, size: Value, sink: Table) -> None:
+    """Reads one byte of each cache line, as several streams, which a core reads faster than one."""
+    for begin, end in host().ranges(size // (STREAMS * CACHE_LINE)):
+        seen, length = Variable(0), (end - begin) * CACHE_LINE
+        first = memory.address + begin * STREAMS * CACHE_LINE
+        for line in loop(first, first + length, CACHE_LINE):
+            for stream in range(STREAMS):
+                seen.add(host().load(line + stream * length, U8))
+        sink[0] = seen.get()
+
+
+def plain_read(array: torch.Tensor) -> Callable[[], Any]:
+    return array.view(-1).view(torch.uint8)[: array.nbytes & -4].view(torch.float32).sum
+
+
 def read(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable[[], Any]:
-    """Straight through, or row by row in the given order."""
-    if order is None:
-        return array.view(-1).view(torch.uint8)[: array.nbytes & -4].view(torch.float32).sum
+    """The fastest way that we know: as streams, or row by row in the given order."""
 
     def touch() -> None:
         device, rows = HostDevice(HOST, NUMPY.allocate), Table(array.data_ptr(), 0, array[0].nbytes, U8)
-        device.launch(
-            _touch_rows, len(order), rows, Table(order.data_ptr(), 0, 8, I64), len(order), device.column(1, I64)
-        )
+        sink = device.column(1, I64)
+        if order is None:
+            device.launch(_touch_streams, len(array), rows, array.nbytes, sink)
+        else:
+            device.launch(_touch_rows, len(order), rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink)
 
     return touch
 
