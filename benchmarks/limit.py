@@ -11,6 +11,7 @@ import torch
 from scatterops._frameworks.numpy import NUMPY
 from scatterops._kernels.buffers import HOST
 from scatterops._kernels.control import Variable, loop, runs
+from scatterops._kernels.cpu.compiler import is_zen3
 from scatterops._kernels.cpu.device import HostDevice
 from scatterops._kernels.cpu.target import host
 from scatterops._kernels.prefetching import CACHE_LINE
@@ -18,19 +19,22 @@ from scatterops._kernels.tables import Table
 from scatterops._kernels.values import I64, U8, Value, minimum
 
 LIMIT = "the memory limit"
-ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
+ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 32, 4
 
 
-def _touch_rows(rows: Table, order: Table, count: Value, sink: Table) -> None:
+def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_all: bool) -> None:
     """Reads one byte of each cache line. It uses our own threads, since another pool would compete with torch's."""
     for begin, end in host().ranges(count):
         seen = Variable(0)
         for run in runs(begin, end, ROWS_AT_ONCE):
             firsts = [rows.address + order[position] * rows.row_stride for position in run]
-            for position in run:
-                host().prefetch(rows.address + order[minimum(position + ROWS_AHEAD, end - 1)] * rows.row_stride)
+            laters = [rows.address + order[minimum(at + ROWS_AHEAD, end - 1)] * rows.row_stride for at in run]
+            for later in laters:
+                host().prefetch(later + (rows.row_stride - 1 if asks_for_all else 0))
             for line in loop(0, rows.row_stride, CACHE_LINE):
-                for first in firsts:
+                for first, later in zip(firsts, laters, strict=True):
+                    if asks_for_all:
+                        host().prefetch(later + line)
                     seen.add(host().load(first + line, U8))
         sink[0] = seen.get()
 
@@ -59,7 +63,9 @@ def read(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable[[],
         if order is None:
             device.launch(_touch_streams, len(array), rows, array.nbytes, sink)
         else:
-            device.launch(_touch_rows, len(order), rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink)
+            device.launch(
+                _touch_rows, len(order), rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink, not is_zen3()
+            )
 
     return touch
 

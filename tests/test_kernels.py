@@ -1,11 +1,14 @@
 """Inputs large enough for chunks, threads, warps and trees, on both devices."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import scatterops as so
 from scatterops._frameworks.registry import framework_of
 from scatterops._kernels.cpu import device as host
+from scatterops._kernels.cpu import replay
 from scatterops._kernels.cpu.braid import STRANDS, Braiding
 from scatterops._primitives.folding import STABLE
 from scatterops._primitives.grouped import REDUCE_GRADIENT
@@ -213,8 +216,20 @@ def test_a_dot_product_of_very_long_rows_keeps_its_digits(device):
 
 
 @pytest.fixture
-def braid(monkeypatch):
+def tune_for_zen3(monkeypatch):
+    """Sets it whatever the processor is. Plans that were made before are out of reach meanwhile."""
+
+    def tune(is_on):
+        monkeypatch.setattr(host, "is_zen3", lambda: is_on)
+        monkeypatch.setattr(replay, "_plans_for", functools.cache(replay._plans_for.__wrapped__))
+
+    return tune
+
+
+@pytest.fixture
+def braid(monkeypatch, tune_for_zen3):
     """Sets whether inputs of any size are braided."""
+    tune_for_zen3(True)
     stop_replaying(monkeypatch)
     return lambda is_on: monkeypatch.setattr(host.HostDevice, "_is_worth_braiding", lambda *_: is_on)
 
@@ -237,7 +252,9 @@ def test_a_braid_gives_the_bits_of_its_chunks_alone(braid, graph, width, dtype):
 
 
 @pytest.mark.parametrize("width", [40, 260])
-def test_a_half_precision_stream_beyond_the_cache(width):
+@pytest.mark.parametrize("is_zen3", [False, True])
+def test_a_half_precision_stream_beyond_the_cache(tune_for_zen3, is_zen3, width):
+    tune_for_zen3(is_zen3)
     edges = host.BEYOND_CACHE // (2 * width) + 1
     index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width), BFLOAT16)
     indptr, (peak, arg) = offsets_of(index, 500), expected_of("max", src, index, 500)
@@ -248,7 +265,18 @@ def test_a_half_precision_stream_beyond_the_cache(width):
         np.testing.assert_array_equal(found.astype(float), expected)
 
 
-def test_a_stream_that_is_long_enough_to_braid(monkeypatch):
+@pytest.mark.parametrize("width", [24, 100, 300])
+def test_scattered_rows_have_the_same_bits_under_either_tuning(tune_for_zen3, width):
+    index, src, results = GRAPHS["power_law"](5000, 300), features((5000, width)), []
+    for is_zen3 in (False, True):
+        tune_for_zen3(is_zen3)
+        results.append(so.scatter_sum(src, index, 0, dim_size=300))
+    reference.assert_matches(results[0], expected_of("sum", src, index, 300)[0], src.dtype, magnitude=1000)
+    assert results[0].tobytes() == results[1].tobytes()
+
+
+def test_a_stream_that_is_long_enough_to_braid(monkeypatch, tune_for_zen3):
+    tune_for_zen3(True)
     strands = []
     monkeypatch.setattr(host, "Braiding", lambda *fields: strands.append(fields[0]) or Braiding(*fields))
     monkeypatch.setattr(host.threads, "thread_count", lambda: 2)

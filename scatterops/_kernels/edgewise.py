@@ -5,14 +5,13 @@ from __future__ import annotations
 import operator
 
 from .control import Variable, branch, when
+from .formats import ITEM_SIZE
 from .indexing import check_index
 from .messages import Edge, Message
-from .prefetching import Prefetch, prefetch_scattered
+from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, prefetch_scattered
 from .tables import EDGE, HEAD, Table
 from .target import Extent, Place, Row, Tile, target
-from .values import Value, constant, minimum, select
-
-EDGES_AHEAD = 16
+from .values import Value, clamp, constant, maximum, minimum, select
 
 
 def map_edges(
@@ -34,8 +33,10 @@ def map_edges(
 
     if check and keys is not None:  # First, so that a refused call on the CPU writes nothing.
         check_index(keys, extent.edges, extent.groups, ascending=False)
+    row_bytes = maximum(extent.heads * extent.width * ITEM_SIZE[message.tables[0].format], 1)
+    edges_ahead = clamp(SCATTERED_BYTES_AHEAD // row_bytes, 16, 64)
     for position, row in target().rows(extent.edges, extent, tile):
-        edge, later = edge_at(position), edge_at(minimum(position + EDGES_AHEAD, extent.edges - 1))
+        edge, later = edge_at(position), edge_at(minimum(position + edges_ahead, extent.edges - 1))
         scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
         ahead = prefetch_scattered(scattered, row.batch, later, extent, tile)
         with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):

@@ -11,6 +11,7 @@ from .tables import FEATURE, Table
 from .target import FIRST_COLUMN, Extent, Place, Tile, target
 
 CACHE_LINE = 64
+SCATTERED_BYTES_AHEAD, STREAMED_BYTES_AHEAD = 4096, 1024
 
 
 class Prefetch(NamedTuple):

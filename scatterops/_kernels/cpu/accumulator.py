@@ -7,15 +7,15 @@ from collections.abc import Callable
 from ..control import Variables, branch, runs, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
-from ..prefetching import CACHE_LINE, Prefetch, prefetch_scattered
+from ..prefetching import CACHE_LINE, SCATTERED_BYTES_AHEAD, STREAMED_BYTES_AHEAD, Prefetch, prefetch_scattered
 from ..reducers import REDUCERS, State
-from ..reductions import Reduction, Segments, States
+from ..reductions import Segments
 from ..tables import EDGE, ROW, SOURCE
 from ..target import FIRST_COLUMN, Place
 from ..values import BOOL, I64, Value, call, clamp, constant, minimum
-from .target import HostRow, host
+from .chunk import Chunk
+from .target import host
 
-SCATTERED_BYTES_AHEAD, STREAMED_BYTES_AHEAD = 4096, 1024
 BEYOND_CACHE = 32 << 20  # bytes. From there on, several streams are faster than one.
 STRETCH_BYTES = 16 << 10  # at most, and over half of that
 LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
@@ -26,11 +26,10 @@ SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole messa
 class Accumulator:
     """The state is in registers if the row's loops are unrolled, and otherwise in a row of scratch."""
 
-    def __init__(
-        self, reduction: Reduction, segments: Segments, row: HostRow, scratch: States, scratch_row: Value
-    ) -> None:
+    def __init__(self, chunk: Chunk, segments: Segments, is_zen3: bool) -> None:
+        reduction, row = chunk.reduction, chunk.row
         self.reduction, self.segments, self.row = reduction, segments, row
-        self.scratch, self.scratch_row = scratch, scratch_row
+        self.scratch, self.scratch_row = chunk.chunks.carries, chunk.tail
         extent, tile, tables = row.extent, row.tile, reduction.message.tables
         self.registers = [Variables(reduction.identity(tile.lanes)) for _ in range(tile.heads * tile.vectors)]
         self.is_hot = REDUCERS[reduction.reducer].cost <= 2
@@ -38,17 +37,17 @@ class Accumulator:
         # The hardware keeps ahead of a stream by itself, unless decoding or short rows fill its window with work.
         streamed = [t for t in tables if t.role == EDGE and (ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2)]
         self.streamed = streamed if tile.lanes >= 8 and not self.scattered else []
-        self.is_long = not 0 < len(self.registers) * tile.lanes <= SHORT_ROW
+        is_long = not 0 < len(self.registers) * tile.lanes <= SHORT_ROW
+        self.finds_pages = is_zen3 and self.scattered and self.is_hot and is_long
         item = ITEM_SIZE[tables[0].format]
         row_bytes = extent.heads * extent.width * item
         self.rows_ahead = (
-            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32)
+            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32) * (1 if is_zen3 else 2)  # L2 has room for more.
             if self.scattered
             else STREAMED_BYTES_AHEAD // row_bytes + 1
         )
-        self.may_fan_out = (
-            self.streamed and self.is_hot and item > 1 and not 0 < tile.vectors * tile.lanes * item < CACHE_LINE
-        )
+        fills_a_line = not 0 < tile.vectors * tile.lanes * item < CACHE_LINE
+        self.may_fan_out = is_zen3 and self.streamed and self.is_hot and item > 1 and fills_a_line
         self.is_beyond_cache = extent.edges * row_bytes >= BEYOND_CACHE
         self.stretch = 1 << (63 - call("llvm.ctlz.i64", I64, STRETCH_BYTES // row_bytes | 1, constant(True, BOOL)))
 
@@ -105,7 +104,7 @@ class Accumulator:
 
     def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value], Prefetch]) -> None:
         for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
-            if self.scattered and self.is_hot and self.is_long:
+            if self.finds_pages:
                 self._find_pages(run)
             edges, places = [self.segments.edge_at(position, group) for position in run], self.row.places(self.is_hot)
             for position in run:

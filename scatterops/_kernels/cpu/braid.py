@@ -1,4 +1,4 @@
-"""Several chunks of rows that are read in order, side by side. A core reads a few streams faster than it reads one.
+"""Several chunks of rows that are read in order, side by side. Zen 3 reads a few streams faster than it reads one.
 
 Each strand of the braid takes its rows in the order that it would alone, so the bits are the same.
 """

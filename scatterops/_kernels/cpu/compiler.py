@@ -55,6 +55,11 @@ def vector_bytes() -> int:
     return 64 if processor().has("avx512bw") else 32
 
 
+def is_zen3() -> bool:
+    """It reads several streams faster than one, and gains from early page lookups. Both slow Zen 4 down."""
+    return processor().name == "znver3"
+
+
 def emit_kernel(builder: ir.IRBuilder, job: ir.Value, kernel: Kernel, signature: Any, cpu: Processor) -> None:
     # Without the instruction, LLVM would call a float16 routine that the process may not have.
     converts_half = cpu.has("f16c") or cpu.triple.startswith(("aarch64", "arm64"))

@@ -26,7 +26,7 @@ from ..values import F32, F64, I64
 from . import sorting, threads, unsorted
 from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
-from .compiler import Compiled, compiled, vector_bytes
+from .compiler import Compiled, compiled, is_zen3, vector_bytes
 from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 
@@ -177,7 +177,7 @@ class HostDevice(Device):
         across = _column_tile(reduction, segments, extent)
         count, length = _cut(items, extent.heads * extent.width, across is not None)
         row_bytes = reduction.state_bytes(extent, tile)
-        braiding = Braiding(1, States.at(0, 0)) if _may_braid(reduction, segments, tile) else None
+        braiding = Braiding(1, States.at(0, 0)) if is_zen3() and _may_braid(reduction, segments, tile) else None
         if braiding and self._is_worth_braiding(extent, message.tables[0].format, count):
             count = (count + STRANDS - 1) & -STRANDS
             states = (self.scratch(extent.batches * count * row_bytes + 64) + 63) & -64
@@ -185,7 +185,7 @@ class HostDevice(Device):
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        arguments = reduction, segments, chunks, extent, tile, check, across, braiding
+        arguments = reduction, segments, chunks, extent, tile, check, across, braiding, is_zen3()
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 
     def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:

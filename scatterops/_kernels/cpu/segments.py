@@ -23,6 +23,7 @@ def reduce_segments(
     check: bool,
     across: Tile | None,
     braiding: Braiding | None,
+    is_zen3: bool,
 ) -> None:
     """`across` lays the lanes across the edges, for a single column that is read in order."""
     offsets = segments.offsets
@@ -35,13 +36,13 @@ def reduce_segments(
             with when(strands > 1):
                 Braid(reduction, offsets, chunks, row, first, States.at(braiding.states.address_of(task), 0)).reduce()
         with when(strands == 1):
-            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across)
+            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across, is_zen3)
     finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 
 
-def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None) -> None:
+def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_zen3: bool) -> None:
     offsets, column = segments.offsets, across and Column(chunk.reduction, chunk.row, across.lanes)
-    state, stop = Accumulator(chunk.reduction, segments, chunk.row, chunk.chunks.carries, chunk.tail), chunk.stop
+    state, stop = Accumulator(chunk, segments, is_zen3), chunk.stop
     for group in column.groups_left(offsets, chunk.first, chunk.last, stop) if column else loop(chunk.first, stop):
         low, high = offsets[group], offsets[group + 1]
         if column:

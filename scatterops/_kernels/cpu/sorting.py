@@ -132,7 +132,7 @@ def counting_sort(
                 slot = select(slot < edges, slot, 0)  # Another thread may change the index between the passes.
                 moved[slot] = edge << shift | group & ((1 << shift) - 1) if partition else edge
                 if partition:
-                    host().prefetch(moved.address + slot * moved.row_stride + CACHE_LINE)
+                    host().prefetch(moved.address + slot * moved.row_stride + CACHE_LINE, level=1)
 
     if partition:
         for bucket, _ in host().ranges(buckets, most=1):
@@ -153,7 +153,7 @@ def _sort_bucket(
     for group in unrolled(first, first + size, 8):
         offsets[group] = 0
     for run in runs(begin, end, TOGETHER):
-        host().prefetch(order.address + run[0] * order.row_stride)  # Or the stores below wait for their lines in turn.
+        host().prefetch(order.address + run[0] * order.row_stride, level=1)  # Or the stores below wait in turn.
         _advance(offsets, [group_of(partition.entries[position]) for position in run], 1)
     total = Variable(begin)
     for group in unrolled(first, first + size, 2):

@@ -125,9 +125,10 @@ class HostTarget(Target):
             words = builder().alloca(ir_type(I64), count)
         return Table(Value(builder().ptrtoint(words, ir_type(I64)), I64), 0, 8, I64)
 
-    def prefetch(self, address: Value) -> None:
-        read, keep_in_all_levels, data = (constant(flag, I32) for flag in (0, 3, 1))
-        call("llvm.prefetch.p0", None, Value(_pointer(address, ir_type(I32)), I64), read, keep_in_all_levels, data)
+    def prefetch(self, address: Value, level: int = 2) -> None:
+        """Far more lines can be on their way to L2 than to L1. Before Zen 4, AMD takes every level for L1."""
+        read, locality, data = (constant(flag, I32) for flag in (0, 4 - level, 1))
+        call("llvm.prefetch.p0", None, Value(_pointer(address, ir_type(I32)), I64), read, locality, data)
 
     def in_order(self, value: Value) -> Value:
         """Computes a vector before any later load. LLVM would load a whole row first, and spill its 16 registers."""

@@ -105,7 +105,7 @@ def reduce_unsorted(
             with when(extent.groups * states.rows.row_stride > CACHED_BYTES * totals.run_length):
                 later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
                 for ahead in range(len(run)):
-                    host().prefetch(totals.states.address_of(keys[later + ahead]))
+                    host().prefetch(totals.states.address_of(keys[later + ahead]), level=1)
             totals.add(keys, run, check)
 
     for group, row in host().rows(extent.groups, extent, tile):
