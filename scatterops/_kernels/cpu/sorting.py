@@ -16,6 +16,7 @@ TOGETHER = 4  # A load waits to learn where earlier stores go, so this many edge
 SCANNED = 8
 CURSOR_GAP = 1024  # between the slices, or each thread would prefetch lines that the next one writes
 CACHED_KEYS = 32768  # checked and then read again from the cache
+CACHED_ORDER, EDGES_AHEAD = 1 << 18, 64  # The slots of a longer order are asked for early.
 
 
 def find_offsets(keys: Table, offsets: Table, edges: Value, groups: Value, check: bool) -> None:
@@ -91,6 +92,7 @@ def counting_sort(
     shift, starts, moved = partition or (0, offsets, order)
     buckets = (groups >> shift) + 1
     stride = buckets + CURSOR_GAP
+    prefetched = select(edges > CACHED_ORDER, edges - EDGES_AHEAD, 0)
 
     def group_of(key: Value) -> Value:
         """One more than the last is for edges with no group."""
@@ -126,6 +128,11 @@ def counting_sort(
 
     for part in host().each(slices):
         for run in runs(*share(edges, part), TOGETHER):
+            if not partition:
+                with when(run[-1] < prefetched):
+                    for edge in run:
+                        cursor = cursors[part * stride + group_of(keys[edge + EDGES_AHEAD])]
+                        host().prefetch(order.address + cursor * order.row_stride)
             found = [group_of(keys[edge]) for edge in run]
             slots = _advance(cursors, [part * stride + (group >> shift) for group in found], 1)
             for edge, group, slot in zip(run, found, slots, strict=True):
