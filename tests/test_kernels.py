@@ -8,7 +8,7 @@ import pytest
 import scatterops as so
 from scatterops._frameworks.registry import framework_of
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu import replay
+from scatterops._kernels.cpu import replay, sorting
 from scatterops._kernels.cpu.braid import STRANDS, Braiding
 from scatterops._primitives.folding import STABLE
 from scatterops._primitives.grouped import REDUCE_GRADIENT
@@ -123,8 +123,9 @@ def test_the_two_level_sort_of_the_cpu(graph, size, monkeypatch):
         so.scatter_median(np.ones(70_000), index, dim_size=size)
 
 
-def test_a_sort_of_millions_of_edges():
-    index = GRAPHS["power_law"](host.WORTH_PARTITIONING + 5, 300_000)
+@pytest.mark.parametrize("edges", [sorting.CACHED_ORDER + 5, host.WORTH_PARTITIONING + 5])
+def test_a_sort_beyond_the_cache(edges):
+    index = GRAPHS["power_law"](edges, 300_000)
     for _ in range(3):  # The third is replayed.
         np.testing.assert_array_equal(so.Groups(index)._order, np.argsort(index, kind="stable"))
 

@@ -34,21 +34,23 @@ class Accumulator:
         self.registers = [Variables(reduction.identity(tile.lanes)) for _ in range(tile.heads * tile.vectors)]
         self.is_hot = REDUCERS[reduction.reducer].cost <= 2
         self.scattered = [t for t in tables if t.role == SOURCE or (t.role == EDGE and segments.order is not None)]
-        # The hardware keeps ahead of a stream by itself, unless decoding or short rows fill its window with work.
-        streamed = [t for t in tables if t.role == EDGE and (ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2)]
+        streamed = [t for t in tables if t.role == EDGE]
+        if is_zen3:  # It does better unaided, unless decoding or short rows fill its window with work.
+            streamed = [t for t in streamed if ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2]
         self.streamed = streamed if tile.lanes >= 8 and not self.scattered else []
         is_long = not 0 < len(self.registers) * tile.lanes <= SHORT_ROW
         self.finds_pages = is_zen3 and self.scattered and self.is_hot and is_long
         item = ITEM_SIZE[tables[0].format]
         row_bytes = extent.heads * extent.width * item
+        reach = 1 if is_zen3 else 2  # L2 has room for more than L1.
         self.rows_ahead = (
-            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32) * (1 if is_zen3 else 2)  # L2 has room for more.
+            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32) * reach
             if self.scattered
-            else STREAMED_BYTES_AHEAD // row_bytes + 1
+            else STREAMED_BYTES_AHEAD * (reach if item >= 4 else 1) // row_bytes + 1
         )
         fills_a_line = not 0 < tile.vectors * tile.lanes * item < CACHE_LINE
         self.may_fan_out = is_zen3 and self.streamed and self.is_hot and item > 1 and fills_a_line
-        self.is_beyond_cache = extent.edges * row_bytes >= BEYOND_CACHE
+        self.is_beyond_cache = extent.batches * extent.edges * row_bytes >= BEYOND_CACHE
         self.stretch = 1 << (63 - call("llvm.ctlz.i64", I64, STRETCH_BYTES // row_bytes | 1, constant(True, BOOL)))
 
     def __getitem__(self, place: Place) -> State:

@@ -21,7 +21,7 @@ from ..values import Value, minimum
 from .target import HostRow, host
 
 EDGES_AHEAD = 48
-CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch, and a run of edges waits as one.
+CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch.
 ROWS_APART = 64  # between slices, or threads with few groups would write to the same cache lines
 
 
@@ -102,7 +102,7 @@ def reduce_unsorted(
         totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * stride)
         totals.clear()
         for run in runs(extent.edges * part // slices, extent.edges * (part + 1) // slices, totals.run_length):
-            with when(extent.groups * states.rows.row_stride > CACHED_BYTES * totals.run_length):
+            with when(extent.groups * states.rows.row_stride > CACHED_BYTES):
                 later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
                 for ahead in range(len(run)):
                     host().prefetch(totals.states.address_of(keys[later + ahead]), level=1)
