@@ -18,7 +18,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 from tqdm import tqdm
 
-from . import costs, families, fused, graphs, report, training
+from . import costs, families, fused, graphs, report, timing, training
 from .timing import Row, bandwidth
 
 
@@ -66,11 +66,14 @@ def main() -> None:
     parser.add_argument(
         "--only", default="", metavar="REGEX", help="run the jobs whose label in the progress bar matches"
     )
+    parser.add_argument(
+        "--seconds", type=float, default=timing.SECONDS_FOR_ROUNDS, help="for each race. More gives steadier figures."
+    )
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), metavar="FOLDER")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", message="Sparse")
 
-    device = options.device
+    device, timing.SECONDS_FOR_ROUNDS = options.device, options.seconds
     edges = options.edges or (10**7 if device == "cuda" else 10**6)
     jobs = [job for job in plan(edges, device, options.quick) if re.search(options.only, label(job))]
     if not jobs:

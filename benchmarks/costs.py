@@ -108,15 +108,23 @@ def growth(edges: int, device: str) -> Iterator[Cost]:
         calls = _calls(edges, 64, device)
         return {name: (best_time(call), peak_bytes(call, device)) for name, call in calls.items()}
 
-    def moving_sources(edges: int) -> float:
+    def limits(edges: int) -> dict[str, float]:
         workload = graphs.make(graphs.NAMES[0], edges, device)
-        x = graphs.features(workload.nodes, 64, torch.float32, device)
-        return best_time(limit.moving([limit.read(x, workload.sources[workload.order])], [x]))
+        src, x = (graphs.features(rows, 64, torch.float32, device) for rows in (edges, workload.nodes))
+        reads = {
+            "`segment_csr`": limit.read(src),
+            "`scatter`": limit.read(src, workload.order),
+            "`propagate`": limit.read(x, workload.sources[workload.order]),
+        }
+        return {name: best_time(limit.moving([read], [x])) for name, read in reads.items()}
 
     small, large = measure(edges), measure(10 * edges)
     for name in small:
         for number, what in enumerate(("Time", "Memory")):
             yield Cost(f"{what} of {name} at ten times the size", large[name][number] / small[name][number], 15, "x")
-    if device == "cpu":  # The source rows may fit in a cache at one size and not at the other.
-        times = moving_sources(10 * edges) / moving_sources(edges)
-        yield Cost("Time of the memory limit of `propagate` at ten times the size", times, None, "x")
+    if device == "cpu":  # The rows, or their page tables, may fit in a cache at one size and not at the other.
+        after, before = limits(10 * edges), limits(edges)
+        for name in before:
+            yield Cost(
+                f"Time of the memory limit of {name} at ten times the size", after[name] / before[name], None, "x"
+            )

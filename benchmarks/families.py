@@ -14,7 +14,7 @@ from .limit import LIMIT
 from .peers import TORCH_SCATTERS
 from .timing import Row, all_agree, bandwidth, race, sample
 
-READS, BEYOND_CACHE = {"a plain read": limit.plain_read, "a read as streams": limit.read}, 60_000_000
+READS, BEYOND_CACHE = {"a plain read": limit.plain_read, "a read as streams": limit.touching}, 60_000_000
 # On wide rows, a peer that took twice as long as the fastest torch scatter on the power-law graph skips the others.
 _outrun: set[tuple[Any, ...]] = set()
 

@@ -19,16 +19,19 @@ from scatterops._kernels.tables import Table
 from scatterops._kernels.values import I64, U8, Value, minimum
 
 LIMIT = "the memory limit"
-ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 32, 4
+ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
 
 
 def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_all: bool) -> None:
-    """Reads one byte of each cache line. It uses our own threads, since another pool would compete with torch's."""
+    """Reads one byte of each cache line. It uses our own threads, since another pool would compete with torch's.
+
+    `asks_for_all` prefetches each line of a row, and not just the first.
+    """
     for begin, end in host().ranges(count):
-        seen = Variable(0)
+        seen, ahead = Variable(0), ROWS_AHEAD * (2 if asks_for_all else 1)
         for run in runs(begin, end, ROWS_AT_ONCE):
             firsts = [rows.address + order[position] * rows.row_stride for position in run]
-            laters = [rows.address + order[minimum(at + ROWS_AHEAD, end - 1)] * rows.row_stride for at in run]
+            laters = [rows.address + order[minimum(at + ahead, end - 1)] * rows.row_stride for at in run]
             for later in laters:
                 host().prefetch(later + (rows.row_stride - 1 if asks_for_all else 0))
             for line in loop(0, rows.row_stride, CACHE_LINE):
@@ -40,7 +43,7 @@ def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_a
 
 
 def _touch_streams(memory: Table, size: Value, sink: Table) -> None:
-    """Reads one byte of each cache line, as several streams, which a core reads faster than one."""
+    """Reads one byte of each cache line, as several streams, which Zen 3 reads faster than one."""
     for begin, end in host().ranges(size // (STREAMS * CACHE_LINE)):
         seen, length = Variable(0), (end - begin) * CACHE_LINE
         first = memory.address + begin * STREAMS * CACHE_LINE
@@ -55,8 +58,11 @@ def plain_read(array: torch.Tensor) -> Callable[[], Any]:
 
 
 def read(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable[[], Any]:
-    """The fastest way that we know: as streams, or row by row in the given order."""
+    """The fastest way that we know on this processor: straight through, or row by row in the given order."""
+    return plain_read(array) if order is None and not is_zen3() else touching(array, order)
 
+
+def touching(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable[[], Any]:
     def touch() -> None:
         device, rows = HostDevice(HOST, NUMPY.allocate), Table(array.data_ptr(), 0, array[0].nbytes, U8)
         sink = device.column(1, I64)
