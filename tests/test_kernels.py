@@ -312,3 +312,23 @@ def test_the_gradient_of_a_reduction_that_is_not_linear(device, name, width, dty
     (found,) = backend.call(REDUCE_GRADIENT, (*arrays, None, None), (STABLE, 0, 300, name))
     rounding = 1e-4 if dtype == np.float32 else 2**-8
     np.testing.assert_allclose(device.read(found).astype(float), expected, rounding, 1e-6 * abs(expected).max())
+
+
+@pytest.mark.parametrize("shape", [(3, 1500, 7), (700, 5, 3), (9000, 2, 1)])
+def test_an_index_of_several_dimensions_that_spans_many_runs(device, shape):
+    """Runs start in the middle of a row. A batch may start lower than the one before it ends."""
+    src, index = features(shape), np.sort(np.random.default_rng(0).integers(0, 9, shape), axis=1)
+    expected, (outer, _, inner) = np.zeros((shape[0], 9, shape[2])), np.indices(shape)
+    np.add.at(expected, (outer, index, inner), src)
+    result = so.scatter_sum(device.make(src), device.make(index), 1, dim_size=9)
+    reference.assert_matches(device.read(result), expected, src.dtype, magnitude=1000)
+    result = so.segment_coo(device.make(src), device.make(index[..., 0]), dim_size=9)
+    reference.assert_matches(device.read(result)[..., 0], expected[..., 0], src.dtype, magnitude=1000)
+
+
+@pytest.mark.parametrize("groups", [1, 3, 70])
+def test_many_slices_of_narrow_rows_into_few_groups(groups):
+    index, src = GRAPHS["uniform"](600_000, groups), features((600_000, 2))
+    reference.assert_matches(so.scatter_mean(src, index, 0), expected_of("mean", src, index, groups)[0], src.dtype)
+    for found, expected in zip(so.scatter_max(src, index, 0), expected_of("max", src, index, groups), strict=True):
+        np.testing.assert_array_equal(found, expected)
