@@ -328,7 +328,7 @@ def test_an_index_of_several_dimensions_that_spans_many_runs(device, shape):
 
 @pytest.mark.parametrize("groups", [1, 3, 70])
 def test_many_slices_of_narrow_rows_into_few_groups(groups):
-    index, src = GRAPHS["uniform"](600_000, groups), features((600_000, 2))
+    index, src = np.random.default_rng(0).integers(0, groups, 600_000), features((600_000, 2))
     reference.assert_matches(so.scatter_mean(src, index, 0), expected_of("mean", src, index, groups)[0], src.dtype)
     for found, expected in zip(so.scatter_max(src, index, 0), expected_of("max", src, index, groups), strict=True):
         np.testing.assert_array_equal(found, expected)
