@@ -163,6 +163,13 @@ class Folding:
             self.device.reduce(reduction, segments, extent, self.is_unchecked)
         self.is_unchecked = False
 
+    def summaries(self, message: Message, reducer: str, count: int = 1) -> list[Table]:
+        """A reducer's `count` outputs in scratch, for a pass over the edges to read."""
+        outputs = self.group_rows(message.work, count)
+        if not self.is_idle(self.extent.groups):
+            self.reduce(message, reducer, outputs)
+        return outputs
+
     def map_edges(self, message: Message, out: Table, absent: float = 0.0) -> None:
         if self.keys is None and self.segments is not None:
             self._expand_offsets(self.segments.offsets, self._own_span())

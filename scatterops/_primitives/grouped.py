@@ -90,9 +90,7 @@ def _softmax(device: Device, outs: list[Buffer], src: Buffer, *rest: Any) -> Non
     if folding.is_idle(folding.extent.edges):
         return
     work, source = work_kind(src.format), folding.table(src)
-    normalisers = folding.group_rows(work, count=2)
-    if not folding.is_idle(folding.extent.groups):
-        folding.reduce(Message("product", work, [source]), formula, normalisers)
+    normalisers = folding.summaries(Message("product", work, [source]), formula, count=2)
     absent = 0.0 if formula == "softmax" else -math.inf
     folding.map_edges(Message(formula, work, [source, *normalisers]), folding.table(outs[0]), absent)
 
@@ -102,9 +100,7 @@ def _softmax_gradient(device: Device, outs: list[Buffer], result: Buffer, gradie
     if folding.is_idle(folding.extent.edges):
         return
     work, operands = work_kind(result.format), [folding.table(result), folding.table(gradient)]
-    totals = folding.group_rows(work)
-    if not folding.is_idle(folding.extent.groups):
-        folding.reduce(Message("product", work, operands if formula == "softmax" else operands[1:]), "sum", totals)
+    totals = folding.summaries(Message("product", work, operands if formula == "softmax" else operands[1:]), "sum")
     folding.map_edges(Message(f"{formula}_gradient", work, operands + totals), folding.table(outs[0]))
 
 
@@ -115,9 +111,7 @@ def _reduce_gradient(device: Device, outs: list[Buffer], src: Buffer, gradient: 
         return
     reducer, fields, formula = _SLOPES.get(reduce, (f"{reduce}_slope", 3, "spread_gradient"))
     work, source = work_kind(src.format), folding.table(src)
-    summaries = folding.group_rows(work, fields)
-    if not folding.is_idle(folding.extent.groups):
-        folding.reduce(Message("product", work, [source]), reducer, summaries)
+    summaries = folding.summaries(Message("product", work, [source]), reducer, fields)
     operands = [source, folding.table(gradient, GROUP), *summaries]
     folding.map_edges(Message(formula, work, operands), folding.table(outs[0]))
 

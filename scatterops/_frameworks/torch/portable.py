@@ -67,9 +67,9 @@ def _reduce(src: Tensor, start: Array, winners: Array, *rest: Any) -> Sequence[T
 
 def _reduce_gradient(src: Tensor, gradient: Tensor, *rest: Any) -> Sequence[Tensor]:
     keys, (dim, size, reduce) = _keys(src.shape, *rest[:6]), rest[4:]
-    result, pull_back = torch.func.vjp(lambda x: decomposition.reduce(x, keys, dim, size, reduce, None), widened(src))[
-        :2
-    ]
+    result, pull_back, *_ = torch.func.vjp(
+        lambda x: decomposition.reduce(x, keys, dim, size, reduce, None), widened(src)
+    )
     return pull_back(gradient.to(result.dtype))
 
 
