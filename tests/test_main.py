@@ -92,6 +92,12 @@ for nodes, edges in [(5, 30), (700, 9000)]:
     x, edge_index = np.ones((nodes, 1), np.float32), np.random.default_rng(0).integers(nodes, size=(2, edges))
     so.propagate(cuda.to_device(x), so.Graph(cuda.to_device(edge_index), nodes), reduce="mean").copy_to_host()
 """
+LONG_ROWS = """
+import numpy as np, scatterops as so
+graph = so.Graph(np.random.default_rng(1).integers(0, 40_000, (2, 400_000)), 40_000)
+x = np.ones((40_000, 256), np.float32)
+so.propagate(x, graph, np.ones(400_000, np.float32)), so.propagate(x, graph, reduce="max")
+"""
 
 
 def check_nothing_compiles_after_warmup(folder, options, workload, hidden=()):
@@ -109,6 +115,11 @@ def check_nothing_compiles_after_warmup(folder, options, workload, hidden=()):
 def test_training_compiles_nothing_after_warmup(tmp_path):
     pytest.importorskip("torch")
     check_nothing_compiles_after_warmup(tmp_path, "--widths 8 --functions scatter --devices cpu", TRAINING)
+
+
+def test_a_large_graph_of_long_rows_compiles_nothing_after_warmup(tmp_path):
+    options = "--widths 256 --functions propagate --devices cpu"
+    check_nothing_compiles_after_warmup(tmp_path, options, LONG_ROWS, hidden=("torch",))
 
 
 def test_the_gpu_compiles_nothing_after_warmup(gpu, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import tempfile
@@ -14,7 +15,10 @@ import scatterops as so
 
 from .._frameworks.numpy import dtype_named
 from .._kernels import cache
+from .._kernels.cpu import panels
+from .._kernels.cpu.accumulator import BEYOND_CACHE
 from .._kernels.cpu.device import MOST_BUCKETS, WORTH_PARTITIONING
+from .._kernels.formats import ITEM_SIZE
 from . import libraries
 from .libraries import Library
 from .progress import show_progress
@@ -32,15 +36,19 @@ class WarmupError(Exception):
 class _Inputs:
     def __init__(self, library: Library, format: str, index_format: str, width: int, nodes: int, edges: int) -> None:
         self.library, self.format = library, format
-        shuffled = (np.arange(edges, dtype=index_format)[::-1] % nodes).copy()
+        shuffled = np.random.default_rng(0).permutation(np.arange(edges, dtype=index_format) % nodes)
         ascending = np.sort(shuffled)
         self.index, self.ascending = library.make(shuffled), library.make(ascending)
         self.indptr = library.make(np.searchsorted(ascending, np.arange(nodes + 1)).astype(index_format))
         self.groups = so.Groups(self.index, nodes)
         # A sort keeps no order for an end that ascends already, and a kernel then reads none.
-        ends = (shuffled, shuffled), (ascending, shuffled), (shuffled, ascending)
+        ends = (shuffled[::-1], shuffled), (ascending, shuffled), (shuffled, ascending)
         self.graphs = [so.Graph(library.make(np.stack(pair)), nodes) for pair in ends]
-        self.x, self.src, self.weight = self._ones(nodes, width), self._ones(edges, width), self._ones(edges)
+        self.x, self.weight = self._ones(nodes, width), self._ones(edges)
+
+    @functools.cached_property
+    def src(self) -> Any:
+        return self._ones(self.weight.shape[0], self.x.shape[1])
 
     def _ones(self, *shape: int) -> Any:
         if self.library.name != "torch":
@@ -97,6 +105,15 @@ def _exercise(calls: Callable[[_Inputs], Iterator[Any]], given: _Inputs) -> None
         result.sum().backward()  # Its gradient is an expanded scalar.
 
 
+def _sizes(library: Library, format: str, width: int, family: str) -> list[tuple[int, int]]:
+    """On the CPU, long rows of a large graph have kernels of their own."""
+    row_bytes = width * ITEM_SIZE[format]
+    if library.device != "cpu" or family != "propagate" or row_bytes < panels.FEWEST_PANELS * panels.PANEL_BYTES:
+        return SIZES
+    nodes = BEYOND_CACHE // row_bytes + 1
+    return [*SIZES, (nodes, panels.FEWEST_READS * nodes)]
+
+
 def _sort_millions(index_formats: Sequence[str]) -> None:
     """The CPU has another kernel for these, with and without the check."""
     for index_format in index_formats:
@@ -150,7 +167,7 @@ def run(
     total = math.prod(map(len, choices))
     for done, (library, format, index_format, width, family) in enumerate(itertools.product(*choices)):
         show_progress(done, total, f"{library.device} {format} {index_format} width {width} {family}")
-        for nodes, edges in SIZES:
+        for nodes, edges in _sizes(library, format, width, family):
             _exercise(FAMILIES[family], _Inputs(library, format, index_format, width, nodes, edges))
     if any(library.device == "cpu" for library in chosen):
         _sort_millions(index_formats)

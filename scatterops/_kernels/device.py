@@ -87,6 +87,10 @@ class Device(abc.ABC):
         operation.run(self, outs, *buffers, *options)
         return outs
 
+    def reduce_sources(self, reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> None:
+        """Over checked segments, where the first operand has a row for each of `nodes` sources."""
+        self.reduce(reduction, segments, extent, check=False)
+
     def share(self, stream: int, keep_alive: bool = False) -> None:  # noqa: B027
         """Orders this call with the stream of an array, before and after."""
 

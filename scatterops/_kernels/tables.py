@@ -44,6 +44,10 @@ class Table:
         bits = f"uint{8 * ITEM_SIZE[self.format]}"
         return Table(self.address, self.batch_stride, self.row_stride, bits, self.role, self.per)
 
+    def from_column(self, column: int) -> Table:
+        address = self.address + column * ITEM_SIZE[self.format]
+        return Table(address, self.batch_stride, self.row_stride, self.format, self.role, self.per)
+
     def address_of(self, place: Place, row: Any) -> Value:
         column = {FEATURE: place.column, HEAD: place.head, ROW: 0}[self.per]
         return self.address + place.batch * self.batch_stride + column * ITEM_SIZE[self.format] + row * self.row_stride

@@ -80,7 +80,7 @@ def _propagate(
     segments = _segments(device, sources, targets, rest[2:5], size)
     if not (arg_format or winners or any(table.role == EDGE for table in operands)):
         segments = segments._replace(order=None)  # Nothing asks which edge this is.
-    device.reduce(reduction, segments, extent, check=False)
+    device.reduce_sources(reduction, segments, extent, x.shape[0])
 
 
 def _edge_dot_outputs(x_source: Spec, x_target: Spec, winners: Any, sources: Spec, *rest: Any) -> Outputs:

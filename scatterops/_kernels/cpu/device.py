@@ -23,7 +23,7 @@ from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
-from . import sorting, threads, unsorted
+from . import panels, sorting, threads, unsorted
 from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, is_zen3, vector_bytes
@@ -171,11 +171,23 @@ class HostDevice(Device):
         )
 
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
+        self._reduce(reduction, segments, extent, check, extent.heads * extent.width)
+
+    def reduce_sources(self, reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> None:
+        if not panels.are_worthwhile(reduction, segments, extent, nodes):
+            self.reduce(reduction, segments, extent, check=False)
+            return
+        reduction, segments = panels.with_weights_in_order(self, reduction, segments, extent.edges)
+        for part, narrower in panels.in_turn(self, reduction, extent, nodes):
+            self._reduce(part, segments, narrower, False, extent.width)
+
+    def _reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool, whole_row: int) -> None:
+        """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a panel."""
         message, cost = reduction.message, REDUCERS[reduction.reducer].cost
         tile = _tile(extent.heads, extent.width, message.work, cost, 16, message.operands[0].format in FP8_LARGEST)
         items = extent.edges + extent.groups
         across = _column_tile(reduction, segments, extent)
-        count, length = _cut(items, extent.heads * extent.width, across is not None)
+        count, length = _cut(items, whole_row, across is not None)
         row_bytes = reduction.state_bytes(extent, tile)
         braiding = Braiding(1, States.at(0, 0)) if is_zen3() and _may_braid(reduction, segments, tile) else None
         if braiding and self._is_worth_braiding(extent, message.tables[0].format, count):
@@ -185,7 +197,8 @@ class HostDevice(Device):
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        arguments = reduction, segments, chunks, extent, tile, check, across, braiding, is_zen3()
+        is_panel = extent.heads * extent.width < whole_row
+        arguments = reduction, segments, chunks, extent, tile, check, across, braiding, is_panel, is_zen3()
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 
     def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:

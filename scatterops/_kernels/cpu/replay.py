@@ -13,10 +13,12 @@ from ..buffers import HOST, Buffer, Shape
 from ..device import Operation
 from ..faults import raise_fault
 from ..unknowns import Script
+from .accumulator import BEYOND_CACHE
 from .compiler import Compiled
 from .device import WORTH_THREADS, HostDevice, job_header, job_layout
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
+LARGE = BEYOND_CACHE // 8  # items. From there a call may choose its way by the data, which a plan cannot see.
 Plan = Callable[[HostDevice, Sequence[Buffer | None], Sequence[Any]], list[Buffer] | None]
 
 
@@ -99,6 +101,6 @@ class ReplayingDevice(HostDevice):
             outs = plan(self, buffers, options)
             if outs is not None:
                 return outs
-        if len(plans) <= MOST_PLANS:
+        if len(plans) <= MOST_PLANS and all(buffer is None or buffer.size < LARGE for buffer in buffers):
             plans.insert(0, _Planner().plan(operation, buffers, options) if plans else _no_plan)
         return super().perform(operation, buffers, options)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from ..control import loop, when
 from ..merge_path import Chunks, find_cuts, finish_split_groups
+from ..messages import Edge
+from ..prefetching import Prefetch
 from ..reductions import Reduction, Segments, States
 from ..target import Extent, Tile
 from ..values import as_value, maximum, minimum
@@ -12,6 +14,8 @@ from .braid import Braid, Braiding
 from .chunk import Chunk
 from .columns import Column
 from .target import HostRow, host
+
+GROUPS_AHEAD = 4
 
 
 def reduce_segments(
@@ -23,6 +27,7 @@ def reduce_segments(
     check: bool,
     across: Tile | None,
     braiding: Braiding | None,
+    is_panel: bool,
     is_zen3: bool,
 ) -> None:
     """`across` lays the lanes across the edges, for a single column that is read in order."""
@@ -36,15 +41,17 @@ def reduce_segments(
             with when(strands > 1):
                 Braid(reduction, offsets, chunks, row, first, States.at(braiding.states.address_of(task), 0)).reduce()
         with when(strands == 1):
-            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across, is_zen3)
+            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across, is_panel, is_zen3)
     finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 
 
-def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_zen3: bool) -> None:
+def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_panel: bool, is_zen3: bool) -> None:
     offsets, column = segments.offsets, across and Column(chunk.reduction, chunk.row, across.lanes)
     state, stop = Accumulator(chunk, segments, is_zen3), chunk.stop
     for group in column.groups_left(offsets, chunk.first, chunk.last, stop) if column else loop(chunk.first, stop):
         low, high = offsets[group], offsets[group + 1]
+        if is_panel:  # Its outputs lie too far apart for the processor to foresee.
+            list(Prefetch(chunk.reduction.outputs, Edge(group + GROUPS_AHEAD)).during(chunk.row.places()))
         if column:
             state[column.place] = column.state_of(maximum(low, chunk.begin), minimum(high, chunk.end))
         else:

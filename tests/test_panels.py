@@ -1,0 +1,101 @@
+"""`propagate` on the CPU, a few columns at a time."""
+
+import numpy as np
+import pytest
+
+import scatterops as so
+from scatterops._kernels.cpu import panels
+
+from .graphs import GRAPHS
+from .libraries import BFLOAT16, E4M3
+from .specialisations import stop_replaying
+
+EDGES, SOURCES, TARGETS = 9000, 500, 300
+
+
+@pytest.fixture
+def panelled(monkeypatch):
+    """The widths of the calls that have gone by panels."""
+    widths, in_turn = [], panels.in_turn
+    monkeypatch.setattr(panels, "in_turn", lambda *call: widths.append(call[2].width) or in_turn(*call))
+    return widths
+
+
+@pytest.fixture
+def assert_same_bits(monkeypatch, panelled):
+    """Of the arrays that a function gives with whole rows, and with panels for a graph of any size."""
+    stop_replaying(monkeypatch)
+
+    def check(function, panelled_calls):
+        whole = function()
+        assert not panelled
+        monkeypatch.setattr(panels, "BEYOND_CACHE", SOURCES * panels.PANEL_BYTES)
+        for expected, found in zip(whole, function(), strict=True):
+            assert expected.tobytes() == found.tobytes()
+        assert len(panelled) == panelled_calls
+
+    return check
+
+
+def ends_of(graph, is_sorted=False):
+    targets = GRAPHS[graph](EDGES, TARGETS)
+    return np.stack([np.random.default_rng(1).integers(0, SOURCES, EDGES), np.sort(targets) if is_sorted else targets])
+
+
+def numbers(*shape):
+    return np.random.default_rng(len(shape)).standard_normal(shape).astype(np.float32)
+
+
+@pytest.mark.parametrize(("graph", "is_sorted"), [("power_law", False), ("hub", True), ("mostly_empty", False)])
+@pytest.mark.parametrize(("width", "dtype"), [(128, np.float32), (77, np.float64), (300, BFLOAT16), (513, E4M3)])
+def test_panels_give_the_bits_of_whole_rows(assert_same_bits, graph, is_sorted, width, dtype):
+    """With strided rows and weights, and a last panel that overlaps the one before."""
+    x, weight = numbers(SOURCES, width + 3).astype(dtype)[::-1, 3:], numbers(2 * EDGES)[::2]
+    x[7, ::50] = np.nan
+    ends = ends_of(graph, is_sorted)
+    kept = so.Graph(ends, (SOURCES, TARGETS))
+    scale = {"scale": abs(numbers(SOURCES))} if dtype == E4M3 else {}
+
+    def calls():
+        return [
+            so.propagate(x, kept, weight, **scale),
+            *(so.propagate(x, kept, reduce=name) for name in ("mean", "max")),
+        ]
+
+    assert_same_bits(calls, panelled_calls=3)
+
+
+@pytest.mark.parametrize(("reduce", "panelled_calls"), [("sum", 2), ("mean", 2), ("max", 1)])
+def test_panels_give_the_gradients_of_whole_rows(assert_same_bits, reduce, panelled_calls):
+    torch = pytest.importorskip("torch")
+    graph = so.Graph(torch.from_numpy(np.random.default_rng(0).integers(0, SOURCES, (2, EDGES))), SOURCES)
+    x, weight = (torch.from_numpy(array).requires_grad_() for array in (numbers(SOURCES, 130), numbers(EDGES)))
+
+    def step():
+        result = so.propagate(x, graph, weight, reduce=reduce)
+        return [part.detach().numpy() for part in (result, *torch.autograd.grad(result, (x, weight), x.detach()))]
+
+    assert_same_bits(step, panelled_calls)
+
+
+@pytest.mark.parametrize("shape", [(2, 128), (256,)])
+def test_weights_for_each_head_or_feature_keep_whole_rows(assert_same_bits, shape):
+    x, weight = numbers(SOURCES, *shape), numbers(EDGES, shape[0])
+    graph = so.Graph(ends_of("hub"), (SOURCES, TARGETS))
+    assert_same_bits(lambda: [so.propagate(x, graph, weight)], panelled_calls=0)
+
+
+def test_each_large_call_looks_at_its_own_edges(panelled):
+    """Small calls of the same kind have been planned before, and the graphs differ in their entries alone."""
+    nodes, edges, rng = 33_000, 270_000, np.random.default_rng(0)
+    x, targets = numbers(nodes, 256), np.sort(rng.integers(0, nodes, edges))
+    for _ in range(3):
+        so.propagate(x[:9], so.Graph(np.stack([targets[:20] % 9] * 2), 9))
+    for reach, is_panelled in [(nodes, True), (100, False)] * 3:
+        sources = (targets + rng.integers(0, reach, edges)) % nodes
+        expected = np.zeros((nodes, 2))
+        np.add.at(expected, targets, x[:, ::255][sources])
+        panelled.clear()
+        found = so.propagate(x, so.Graph(np.stack([sources, targets]), nodes))
+        np.testing.assert_allclose(found[:, ::255], expected, atol=1e-5)
+        assert bool(panelled) == is_panelled
