@@ -1,6 +1,7 @@
 """First and second derivatives, in reverse and forward mode, against finite differences."""
 
 import math
+from functools import partial
 
 import pytest
 
@@ -204,6 +205,36 @@ def test_inputs_and_results_of_linear_reductions_may_change_in_place(reduce):
     src.zero_()
     result.mul_(2).sum().backward()
     assert leaf.grad[3] == 2
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize(("width", "dtype"), [(1, torch.float32), (3, torch.bfloat16), (19, torch.float64)])
+def test_only_the_first_maximum_of_each_group_gets_a_gradient(torch_device, is_sorted, width, dtype):
+    """With ties, empty groups, an upstream gradient that is strided, and work for several threads."""
+    edges, nodes, generator = 40_001, 4000, torch.Generator().manual_seed(0)
+    index = torch.randint(nodes // 2, (edges,), generator=generator) * 2
+    index = index.sort().values if is_sorted else index
+    src, upstream = (torch.randint(1, 9, (rows, width), generator=generator).to(dtype) for rows in (edges, 2 * nodes))
+    keys, numbers = index[:, None].expand(-1, width), torch.arange(edges)[:, None].expand(-1, width)
+    peaks = torch.zeros(nodes, width, dtype=dtype).scatter_reduce_(0, keys, src, "amax")
+    first = torch.full((nodes, width), edges).scatter_reduce_(
+        0, keys, numbers.where(src == peaks[index], edges), "amin"
+    )
+    leaf, function = src.to(torch_device).requires_grad_(), so.segment_coo if is_sorted else partial(so.scatter, dim=0)
+    result = function(leaf, index.to(torch_device), dim_size=nodes, reduce="max")
+    for _ in range(3):  # Later ones are replayed, and reuse memory that is not zero.
+        (found,) = torch.autograd.grad(result, leaf, upstream.to(torch_device)[::2], retain_graph=True)
+        assert torch.equal(found.cpu(), upstream[::2][index] * (numbers == first[index]))
+        found.fill_(1)
+
+
+@pytest.mark.parametrize("shape", [(3, 50), (3, 50, 2), (3, 400, 9)])
+def test_the_gradient_of_batched_minima(torch_device, shape):
+    src, index = random(*shape, device=torch_device), torch.arange(shape[1], device=torch_device) % 7
+    upstream = random(3, 7, *shape[2:], device=torch_device, seed=1)
+    native = torch.stack([src[:, group::7].amin(1) for group in range(7)], 1)
+    ours = so.scatter(src, index, 1, reduce="min")
+    assert torch.equal(*(torch.autograd.grad(result, src, upstream)[0] for result in (ours, native)))
 
 
 def test_autograd_notices_that_out_was_written():

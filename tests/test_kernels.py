@@ -145,6 +145,16 @@ def test_a_column_of_short_groups(longest, dtype):
     np.testing.assert_array_equal(so.segment_max_csr(src, indptr)[1], arg)
 
 
+@pytest.mark.parametrize("longest", [1, 4, 40, 6000])
+@pytest.mark.parametrize("dtype", [np.uint8, BFLOAT16, np.float64])
+def test_a_column_is_spread_over_groups_of_any_length(longest, dtype):
+    """Groups are empty, or straddle the runs that threads take. Rows before and after them get 0."""
+    counts = np.random.default_rng(0).integers(0, longest + 1, 80_000 // longest)
+    values, indptr = (np.arange(len(counts)) % 255 + 1).astype(dtype), np.append(0, counts.cumsum()) + 5000
+    expected, out = np.pad(np.repeat(values, counts), (5000, 21)), np.full(indptr[-1] + 21, 7, dtype)
+    assert so.gather_csr(values, indptr, out).tobytes() == expected.tobytes()
+
+
 def test_a_hub_of_many_chunks_is_merged_by_every_level_of_the_tree(device):
     lengths = np.array([5, 1_100_003, 0, 70_001, 2])
     src = np.random.default_rng(0).integers(-100, 100, lengths.sum())

@@ -108,6 +108,10 @@ class Device(abc.ABC):
         """Whether a mean's gradient is worth a pass over the groups, to save each edge a division and a rounding."""
         return False
 
+    def write_to_winners(self, source: Table, winners: Table, out: Table, extent: Extent, is_sorted: bool) -> bool:
+        """Clears `out` and gives each winning edge its group's bits, and says so, where that beats asking each edge."""
+        return False
+
     def dot_lanes(self, work: str) -> int:
         return 16
 

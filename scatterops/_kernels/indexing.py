@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .control import Variable, loop, repeat, search, when
+from .control import Variable, loop, repeat, runs, search, when
 from .faults import Fault, check_ascent, check_entry, check_key, check_offset
 from .tables import Table
 from .target import Extent, Tile, target
-from .values import I64, Value, clamp, maximum, minimum, select
+from .values import I64, Value, clamp, constant, maximum, minimum, select
 
 NO_GROUP = -1
 FILL_LANES = 16
@@ -53,41 +53,46 @@ def flatten_index(index: Table, keys: Table, span: Span, ascending: bool) -> Non
 def expand_offsets(offsets: Table, keys: Table, span: Span, values: Table | None = None) -> None:
     """Gives each edge the number of its group, or else the group's entry in `values` and 0 where it has none."""
     length = target().run_length
-    runs = (span.edges + (length - 1)) // length
-    for item in target().each(span.outer * runs):
-        outer, run = divmod(item, runs)
+    count = (span.edges + (length - 1)) // length
+    for item in target().each(span.outer * count):
+        outer, run = divmod(item, count)
         _expand_run(offsets, keys, span, values, outer, run * length, minimum((run + 1) * length, span.edges))
 
 
 def _expand_run(
     offsets: Table, keys: Table, span: Span, values: Table | None, outer: Value, begin: Value, end: Value
 ) -> None:
-    first = outer * (span.groups + 1)
+    first, base, lanes = outer * (span.groups + 1), outer * span.edges, min(target().run_length, FILL_LANES)
     passed = Variable(search(span.groups + 1, lambda entry: offsets[first + entry] <= begin))
-    position = Variable(begin)
+    position, stop, room = Variable(begin), Variable(begin), maximum(end - begin - lanes, 0)
+
+    def key_of(group: Value) -> Value:
+        return (outer * span.groups + group if values is None else values[group]).to(keys.format)
+
+    def following() -> Value:
+        return offsets[first + minimum(passed.get(), span.groups)]
+
+    def has_room() -> Value:
+        stop.set(following())
+        return (passed.get() - 1).below(span.groups) & (stop.get() - begin).below(room)
+
     for _ in repeat(lambda: position.get() < end):
-        group = passed.get() - 1
-        following = select(group < span.groups, offsets[first + minimum(group + 1, span.groups)], end)
-        stop = clamp(following, position.get(), end)
-        key = Variable(NO_GROUP if values is None else 0)
+        if lanes > 1:  # Writing on past its end, which later groups overwrite, saves a short group its loop.
+            for _ in repeat(has_room):
+                spread = key_of(passed.get() - 1).spread(lanes)
+                keys[base + position.get()] = spread
+                for edge in loop(position.get() + lanes, stop.get(), lanes):
+                    keys[base + edge] = spread
+                position.set(stop.get())
+                passed.add(1)
+        group, key = passed.get() - 1, Variable(constant(NO_GROUP if values is None else 0, keys.format))
+        until = select(group < span.groups, clamp(following(), position.get(), end), end)
         with when(group.below(span.groups), likely=True):
-            key.set(outer * span.groups + group if values is None else values[group])
-        _fill(keys, key.get().to(keys.format), *(outer * span.edges + edge for edge in (position.get(), stop, end)))
-        position.set(stop)
+            key.set(key_of(group))
+        for run in runs(position.get(), until, lanes):
+            keys[base + run[0]] = key.get().spread(len(run))
+        position.set(until)
         passed.add(1)
-
-
-def _fill(keys: Table, key: Value, begin: Value, stop: Value, end: Value) -> None:
-    """Fills `begin:stop`. Writing on towards `end`, which later groups overwrite, saves a short group its loop."""
-    lanes, position = min(target().run_length, FILL_LANES), Variable(begin)
-    if lanes > 1:
-        with when(stop + lanes <= end, likely=True):
-            keys[begin] = key.spread(lanes)
-            for edge in loop(begin + lanes, stop, lanes):
-                keys[edge] = key.spread(lanes)
-            position.set(stop)
-    for edge in loop(position.get(), stop):
-        keys[edge] = key
 
 
 def convert_positions(old: Table, new: Table, span: Span, extent: Extent, tile: Tile, flatten: bool) -> None:

@@ -179,10 +179,11 @@ class Folding:
         """Bits need no decoding, and formats of one size share a kernel."""
         source, out, (batches, edges, _, _, width) = source.as_bits(), out.as_bits(), self.extent
         is_column = batches == 1 and width == 1 and out.row_stride == ITEM_SIZE[out.format]
+        is_sorted = self.kind == SORTED if self.segments is None else self.segments.order is None
         if self.keys is None and is_column and winners is None:  # That takes no longer than finding the keys.
             offsets = self.checked_segments().offsets
             self.device.launch(indexing.expand_offsets, edges, offsets, out, self._own_span(), source)
-        else:
+        elif winners is None or not self.device.write_to_winners(source, winners, out, self.extent, is_sorted):
             self.map_edges(Message("product", out.format, [source], winners), out)
 
     def per_group(self, message: Message, format: str) -> Table:

@@ -29,6 +29,7 @@ from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, is_zen3, vector_bytes
 from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
+from .winners import write_to_winners
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
 WORTH_THREADS = 2 * ITEMS_FOR_A_THREAD
@@ -157,6 +158,16 @@ class HostDevice(Device):
 
     def divides_by_group(self, extent: Extent, format: str) -> bool:
         return extent.width <= NARROW or (ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges)
+
+    def write_to_winners(self, source: Table, winners: Table, out: Table, extent: Extent, is_sorted: bool) -> bool:
+        row_bytes = extent.width * ITEM_SIZE[out.format]
+        if out.row_stride != row_bytes or (extent.batches > 1 and out.batch_stride != extent.edges * row_bytes):
+            return False
+        # Wide rows gain only where each edge would read a scattered row of winners, and groups are long.
+        if extent.width >= NARROW and (is_sorted or 8 * extent.groups > extent.edges):
+            return False
+        self.launch(write_to_winners, extent.batches * (extent.edges + extent.groups), source, winners, out, extent)
+        return True
 
     def dot_lanes(self, work: str) -> int:
         """A dot product's order of sums follows the lanes, so every CPU uses the same ones."""
