@@ -124,6 +124,15 @@ def test_one_bad_entry_is_found_at_every_position(bad):
                     so.gather(np.ones(30), entries)
 
 
+def test_a_bad_entry_in_a_later_row_of_an_index_is_named():
+    index, out = np.zeros((3, 1, 20_000), int), np.full((3, 2, 5), 7.0)
+    index[2, 0, 11] = 5
+    for call in (lambda: so.scatter(np.ones((3, 2, 20_000)), index, out=out), lambda: so.gather(out, index, 2)):
+        with pytest.raises(IndexError, match=r"has 5 at position 40011, outside \[0, 5\)"):
+            call()
+    assert (out == 7).all()
+
+
 def test_cuda_skips_a_bad_edge_and_a_later_call_raises(gpu):
     x, index = gpu.make(X), gpu.make(index_with(7))
     assert gpu.read(so.scatter_sum(x, index, dim_size=3)).tolist() == [0, 1, 3]

@@ -336,6 +336,21 @@ def test_an_index_of_several_dimensions_that_spans_many_runs(device, shape):
     reference.assert_matches(device.read(result)[..., 0], expected[..., 0], src.dtype, magnitude=1000)
 
 
+@pytest.mark.parametrize("varying", [(2, 3, 4), (2, 1, 1), (1, 3, 1), (1, 1, 4), (2, 1, 4)])
+@pytest.mark.parametrize("width", [1, 3])
+def test_an_index_with_a_row_for_some_batches(device, varying, width):
+    src, index = features((2, 3, 4, 2001, width)), np.random.default_rng(0).integers(0, 50, (*varying, 2001, 1))
+    rows = np.broadcast_to(index, (2, 3, 4, 2001, 1)).reshape(24, -1)
+    found = [so.scatter_mean(device.make(src), device.make(index), 3, dim_size=51)]
+    found += so.scatter_max(device.make(src), device.make(index), 3, dim_size=51)
+    found += [so.gather(found[1], device.make(index), 3)]
+    batches = (device.read(array).reshape(24, -1, width) for array in found)
+    for x, keys, mean, peak, arg, gathered in zip(src.reshape(24, -1, width), rows, *batches, strict=True):
+        reference.assert_matches(mean, expected_of("mean", x, keys, 51)[0], src.dtype, magnitude=10)
+        np.testing.assert_array_equal([peak, arg], expected_of("max", x, keys, 51))
+        np.testing.assert_array_equal(gathered, peak[keys])
+
+
 @pytest.mark.parametrize("groups", [1, 3, 70])
 def test_many_slices_of_narrow_rows_into_few_groups(groups):
     index, src = np.random.default_rng(0).integers(0, groups, 600_000), features((600_000, 2))

@@ -13,6 +13,7 @@ from .buffers import Buffer, Shape
 from .copying import Axis, copy_strided, merge_axes
 from .edgewise import map_edges
 from .formats import ITEM_SIZE
+from .indexing import KeyRows
 from .messages import Message
 from .reductions import Reduction, Segments
 from .tables import EDGE, FEATURE, HEAD, Table
@@ -59,7 +60,9 @@ class Device(abc.ABC):
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None: ...
 
     @abc.abstractmethod
-    def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
+    def reduce_unsorted(
+        self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool, key_rows: KeyRows | None
+    ) -> bool:
         """Reduces without a sort, and says so, where that is faster. `stable` demands the same bits on every run."""
 
     @abc.abstractmethod
@@ -110,6 +113,10 @@ class Device(abc.ABC):
 
     def write_to_winners(self, source: Table, winners: Table, out: Table, extent: Extent, is_sorted: bool) -> bool:
         """Clears `out` and gives each winning edge its group's bits, and says so, where that beats asking each edge."""
+        return False
+
+    def takes_key_rows(self, width: int, reducer: str) -> bool:
+        """Whether `reduce_unsorted` would take keys of several rows. Otherwise it gets none."""
         return False
 
     def dot_lanes(self, work: str) -> int:
@@ -171,9 +178,9 @@ class Device(abc.ABC):
         sources: Table | None = None,
         check: bool = False,
         absent: float = 0.0,
+        key_rows: KeyRows | None = None,
     ) -> None:
         most_lanes = self.dot_lanes(message.work) if out.per == HEAD else 16
         tile = self.tile(extent, [*message.tables, out], message.work, 4, most_lanes)
-        self.launch_rows(
-            map_edges, extent.edges, extent, tile, message, out, keys, sources, extent, tile, check, absent
-        )
+        arguments = message, out, keys, sources, extent, tile, check, absent, key_rows
+        self.launch_rows(map_edges, extent.edges, extent, tile, *arguments)

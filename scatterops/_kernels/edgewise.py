@@ -6,7 +6,7 @@ import operator
 
 from .control import Variable, branch, when
 from .formats import ITEM_SIZE
-from .indexing import check_index
+from .indexing import KeyRows, check_index, first_key
 from .messages import Edge, Message
 from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, prefetch_scattered
 from .tables import EDGE, HEAD, Table
@@ -23,20 +23,20 @@ def map_edges(
     tile: Tile,
     check: bool,
     absent: float,
+    key_rows: KeyRows | None,
 ) -> None:
     """An edge with no group gets `absent`. Without `keys`, each edge is its own group."""
 
-    def edge_at(position: Value) -> Edge:
-        return Edge(
-            position, position if keys is None else keys[position], None if sources is None else sources[position]
-        )
+    def edge_at(row: Row, position: Value) -> Edge:
+        group = position if keys is None else keys[first_key(key_rows, row.batch, extent) + position]
+        return Edge(position, group, None if sources is None else sources[position])
 
     if check and keys is not None:  # First, so that a refused call on the CPU writes nothing.
-        check_index(keys, extent.edges, extent.groups, ascending=False)
+        check_index(keys, extent.edges * (key_rows.count if key_rows else 1), extent.groups, ascending=False)
     row_bytes = maximum(extent.heads * extent.width * ITEM_SIZE[message.tables[0].format], 1)
     edges_ahead = clamp(SCATTERED_BYTES_AHEAD // row_bytes, 16, 64)
     for position, row in target().rows(extent.edges, extent, tile):
-        edge, later = edge_at(position), edge_at(minimum(position + edges_ahead, extent.edges - 1))
+        edge, later = edge_at(row, position), edge_at(row, minimum(position + edges_ahead, extent.edges - 1))
         scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
         ahead = prefetch_scattered(scattered, row.batch, later, extent, tile)
         with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):

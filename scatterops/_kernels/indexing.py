@@ -23,6 +23,17 @@ class Span(NamedTuple):
     inner: Any
 
 
+class KeyRows(NamedTuple):
+    """Keys that are `count` rows, one after another. Each serves `repeats` batches in turn, and then they cycle."""
+
+    count: Any
+    repeats: Any
+
+
+def first_key(rows: KeyRows | None, batch: Any, extent: Extent) -> Any:
+    return 0 if rows is None else batch // rows.repeats % rows.count * extent.edges
+
+
 def check_index(keys: Table, edges: Value, groups: Value, ascending: bool) -> None:
     for edge in target().suspects(keys, edges, groups, ascending):
         check_entry(keys, edge, groups, ascending)

@@ -1,4 +1,4 @@
-"""Folds any shapes and any index into batches x edges x features, with one key or offset table for all batches."""
+"""Folds any shapes and any index into batches x edges x features, with one table of keys or offsets."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .._kernels import indexing
 from .._kernels.buffers import Buffer, Shape
 from .._kernels.device import Device
 from .._kernels.formats import ITEM_SIZE, position_format
-from .._kernels.indexing import Span
+from .._kernels.indexing import KeyRows, Span
 from .._kernels.messages import Message
 from .._kernels.reductions import Reduction, Segments
 from .._kernels.tables import EDGE, GROUP, ROW, Table
@@ -24,7 +24,11 @@ CHECKED = "checked"  # the arrays of a `Groups`
 
 
 class Folding:
-    """Axes `start:stop` become the edges. They are `dim` alone, unless the index varies along other axes too."""
+    """Axes `start:stop` become the edges. They are `dim` alone, unless the index varies along other axes too.
+
+    A caller that needs just one plain `reduce`, or the gather that is its transpose, names its `reducer`. Then an
+    index that varies along earlier axes may stay as it is, as `key_rows`.
+    """
 
     def __init__(
         self,
@@ -36,12 +40,15 @@ class Folding:
         kind: str,
         dim: int,
         size: int,
+        *,
+        reducer: str = "",
     ) -> None:
         self.device, self.kind = device, kind
         self.start, self.stop = dim, dim + 1
         self.is_unchecked = kind != CHECKED
         self.span: Span | None = None
         self.keys: Table | None = None
+        self.key_rows: KeyRows | None = None
         self.segments: Segments | None = None
         edges = shape[dim]
         if indptr is not None and indptr.shape[-1]:
@@ -49,7 +56,7 @@ class Folding:
         if index is not None and index.shape == (edges,):
             self.keys = device.table(index)
         elif index is not None:
-            self._take_index(shape, index, dim, size)
+            self._take_index(shape, index, dim, size, reducer)
         if self.span:
             edges, size = (self.span.outer * length * self.span.inner for length in (edges, size))
         self.extent = Extent(math.prod(shape[: self.start]), edges, size, 1, math.prod(shape[self.stop :]))
@@ -65,8 +72,12 @@ class Folding:
         self.start, self.stop = min(varying), max(varying) + 1
         return array.restride(shape[self.start : self.stop], strides[self.start : self.stop])
 
-    def _take_index(self, shape: Shape, index: Buffer, dim: int, size: int) -> None:
+    def _take_index(self, shape: Shape, index: Buffer, dim: int, size: int, reducer: str) -> None:
         index = self._broadcast(index, shape, dim)
+        is_by_rows = self.start < dim == self.stop - 1 and self.kind != SORTED and size and math.prod(shape)
+        if is_by_rows and self.device.takes_key_rows(math.prod(shape[self.stop :]), reducer):
+            self._take_key_rows(index, dim)
+            return
         self.keys = self.device.table(index, 0, len(index.shape))
         if len(index.shape) > 1:
             outer, inner = math.prod(shape[self.start : dim]), math.prod(shape[dim + 1 : self.stop])
@@ -75,6 +86,12 @@ class Folding:
                 raise MemoryError(f"an output of length {size} is too large to allocate")
             table, self.keys = self.keys, self.device.column(index.size, position_format(outer * size * inner))
             self.device.launch(indexing.flatten_index, index.size, table, self.keys, self.span, self.kind == SORTED)
+
+    def _take_key_rows(self, index: Buffer, dim: int) -> None:
+        axes = max(axis for axis, stride in enumerate(index.strides[:-1]) if stride) + 1
+        rows = index.restride((*index.shape[:axes], index.shape[-1]), (*index.strides[:axes], index.strides[-1]))
+        self.start, self.keys = dim, self.device.table(rows, 0, axes + 1)
+        self.key_rows = KeyRows(math.prod(index.shape[:axes]), math.prod(index.shape[axes:-1]))
 
     def _take_offsets(self, shape: Shape, indptr: Buffer, order: Buffer | None, dim: int, size: int) -> None:
         if len(indptr.shape) > 1:
@@ -157,7 +174,9 @@ class Folding:
             self.segments is None
             and self.keys is not None
             and self.kind != SORTED
-            and self.device.reduce_unsorted(reduction, self.keys, extent, self.is_unchecked, self.kind != ANY_ORDER)
+            and self.device.reduce_unsorted(
+                reduction, self.keys, extent, self.is_unchecked, self.kind != ANY_ORDER, self.key_rows
+            )
         ):
             segments = self.sorted_segments()
             self.device.reduce(reduction, segments, extent, self.is_unchecked)
@@ -173,7 +192,7 @@ class Folding:
     def map_edges(self, message: Message, out: Table, absent: float = 0.0) -> None:
         if self.keys is None and self.segments is not None:
             self._expand_offsets(self.segments.offsets, self._own_span())
-        self.device.map_edges(message, out, self.extent, self.keys, check=self.is_unchecked, absent=absent)
+        self.device.map_edges(message, out, self.extent, self.keys, None, self.is_unchecked, absent, self.key_rows)
 
     def copy_to_edges(self, source: Table, out: Table, winners: Table | None) -> None:
         """Bits need no decoding, and formats of one size share a kernel."""

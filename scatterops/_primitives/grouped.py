@@ -39,7 +39,8 @@ def _reduce(
 ) -> None:
     """`start` joins the reduction, and may be the output itself. `winners` picks one edge for each output."""
     src, out = src.as_real(), outs[0].as_real()
-    folding, reduce = Folding(device, src.shape, *rest[:6]), rest[6]
+    reducer = reducer_for(rest[6], out.format, len(outs) > 1)
+    folding = Folding(device, src.shape, *rest[:6], reducer=reducer)
     if folding.is_idle(folding.extent.groups):
         return
     result = folding.writable(out)
@@ -47,7 +48,7 @@ def _reduce(
         device.copy(start.as_real(), result)
     message = Message("product", work_kind(out.format), [folding.table(src)], folding.winners(winners))
     tables = [folding.table(result), *map(folding.positions, outs[1:])]
-    folding.reduce(message, reducer_for(reduce, out.format, len(outs) > 1), tables, joins=start is not None)
+    folding.reduce(message, reducer, tables, joins=start is not None)
     if len(outs) > 1:
         folding.deliver_positions(tables[1], outs[1])
     if result is not out:
@@ -62,7 +63,8 @@ def _gather_outputs(src: Spec, *rest: Any) -> Outputs:
 def _gather(device: Device, outs: list[Buffer], src: Buffer, winners: Buffer | None, *rest: Any) -> None:
     """The transpose of a sum, or with `averaged` of a mean."""
     src, out = src.as_real(), outs[0].as_real()
-    folding, averaged = Folding(device, out.shape, *rest[:6]), rest[7]
+    averaged = rest[7]
+    folding = Folding(device, out.shape, *rest[:6], reducer="" if averaged else "sum")
     if folding.is_idle(folding.extent.edges):
         return
     result = folding.writable(out)

@@ -17,6 +17,7 @@ from ..buffers import Buffer
 from ..device import Device, Kernel
 from ..faults import raise_fault
 from ..formats import FP8_LARGEST, ITEM_SIZE
+from ..indexing import KeyRows
 from ..merge_path import Chunks
 from ..reducers import REDUCERS
 from ..reductions import Reduction, Segments, States
@@ -169,6 +170,9 @@ class HostDevice(Device):
         self.launch(write_to_winners, extent.batches * (extent.edges + extent.groups), source, winners, out, extent)
         return True
 
+    def takes_key_rows(self, width: int, reducer: str) -> bool:
+        return width <= NARROW and reducer in NARROW_REDUCERS
+
     def dot_lanes(self, work: str) -> int:
         """A dot product's order of sums follows the lanes, so every CPU uses the same ones."""
         return 32 // ITEM_SIZE[work]
@@ -212,7 +216,9 @@ class HostDevice(Device):
         arguments = reduction, segments, chunks, extent, tile, check, across, braiding, is_panel, is_zen3()
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 
-    def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
+    def reduce_unsorted(
+        self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool, key_rows: KeyRows | None
+    ) -> bool:
         is_small = (extent.edges + extent.groups) * extent.width <= ITEMS_FOR_A_THREAD
         if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= NARROW or is_small):
             return False
@@ -229,7 +235,7 @@ class HostDevice(Device):
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
         states = States.at(self.scratch(rows * row_bytes), row_bytes)
-        arguments = reduction, keys, states, slices, extent, tile, check
+        arguments = reduction, keys, key_rows, states, slices, extent, tile, check
         self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)
         return True
 

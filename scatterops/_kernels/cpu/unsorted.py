@@ -12,6 +12,7 @@ from typing import Any
 from ..control import Variable, Variables, loop, runs, unrolled, when
 from ..faults import Fault, require
 from ..formats import ITEM_SIZE
+from ..indexing import KeyRows, first_key
 from ..messages import Edge
 from ..reducers import REDUCERS
 from ..reductions import Reduction, States
@@ -60,12 +61,12 @@ class _Totals:
         (place,) = self.row.places()
         return [table.fetch(place, edge) if table.role == EDGE else None for table in self.reduction.message.tables]
 
-    def add(self, keys: Table, edges: list[Value], check: bool) -> None:
+    def add(self, keys: Table, first: Any, edges: list[Value], check: bool) -> None:
         """All loads come before the stores, so that none waits to learn where a store goes."""
         groups, reduction = self.row.extent.groups, self.reduction
-        for edge, key, bits in [(edge, keys[edge], self._fetch(edge)) for edge in edges]:
+        for edge, key, bits in [(edge, keys[first + edge], self._fetch(edge)) for edge in edges]:
             if check:
-                require(key.below(groups), Fault.INDEX, keys, edge, key, groups)
+                require(key.below(groups), Fault.INDEX, keys, first + edge, key, groups)
             with when(key.below(groups), likely=True):
                 for place in self.row.places():
                     state = self.states.load(reduction, place, key)
@@ -94,19 +95,27 @@ class _Totals:
 
 
 def reduce_unsorted(
-    reduction: Reduction, keys: Table, states: States, slices: Value, extent: Extent, tile: Tile, check: bool
+    reduction: Reduction,
+    keys: Table,
+    key_rows: KeyRows | None,
+    states: States,
+    slices: Value,
+    extent: Extent,
+    tile: Tile,
+    check: bool,
 ) -> None:
     stride = rows_in_slice(extent.groups, slices)
     for task in host().each(extent.batches * slices):
         batch, part = divmod(task, slices)
         totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * stride)
         totals.clear()
+        first = first_key(key_rows, batch, extent)
         for run in runs(extent.edges * part // slices, extent.edges * (part + 1) // slices, totals.run_length):
             with when(extent.groups * states.rows.row_stride > CACHED_BYTES):
                 later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
                 for ahead in range(len(run)):
-                    host().prefetch(totals.states.address_of(keys[later + ahead]), level=1)
-            totals.add(keys, run, check)
+                    host().prefetch(totals.states.address_of(keys[first + later + ahead]), level=1)
+            totals.add(keys, first, run, check)
 
     for group, row in host().rows(extent.groups, extent, tile):
         totals = _Totals(reduction, states, row, row.batch * slices * stride)

@@ -16,6 +16,7 @@ from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Allocate, Device, Kernel
 from ..formats import ITEM_SIZE, position_format
+from ..indexing import KeyRows
 from ..reducers import REDUCERS, Extreme
 from ..reductions import Reduction, Segments, States
 from ..tables import FEATURE, Table
@@ -154,7 +155,9 @@ class CudaDevice(Device):
         checked(driver.cuMemsetD8Async(buffer.address, 0, buffer.size * ITEM_SIZE[format], self.stream))
         return self.table(buffer, 1, 2)
 
-    def reduce_unsorted(self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool) -> bool:
+    def reduce_unsorted(
+        self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool, key_rows: KeyRows | None
+    ) -> bool:
         reducer, work = reduction.reducer, reduction.message.work
         if reducer == "count" or (reducer in ("sum", "mean") and is_float(work) and not (stable or self.reproducible)):
             self._add_atomically(reduction, keys, extent, check)
