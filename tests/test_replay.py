@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import replay
+from scatterops._kernels.cpu import device, replay
 from scatterops._kernels.unknowns import Script
 
+from .libraries import E4M3
 from .specialisations import stop_replaying
 
 LENGTHS = [(5, 3), (7, 2), (0, 4), (1, 1), (0, 0), (17, 40), (300, 9), (3000, 1), (70_000, 500), (90_000, 30_000)] * 2
@@ -28,6 +29,7 @@ def calls_on(edges, nodes, row):
         so.scatter_median(src, index, 0, nodes),
         so.propagate(x, so.Graph(ends, nodes), src),
         so.edge_dot(x, x, ends),
+        so.quantize(src, E4M3)[0].view(np.uint8),
     ]
 
 
@@ -49,6 +51,15 @@ def test_one_plan_serves_batches_of_changing_length(monkeypatch):
     assert len(planned) == 1
     with pytest.raises(IndexError, match="has 24 at position 96"):
         so.scatter_sum(np.ones((100, 8)), np.arange(100) // 4, 0, dim_size=24)
+
+
+def test_a_plan_may_be_the_first_to_meet_a_width():
+    """The empty call launches nothing, so the next one is planned before any tile of its width is known."""
+    replay._plans_for.cache_clear()
+    device._tile_of.cache_clear()
+    for rows in (0, 5, 7, 7):
+        codes, scale = so.quantize(np.full((rows, 11), 896, np.float32), E4M3, per_row=True)
+        assert (codes.astype(float) == 448).all() and scale.tolist() == [2] * rows
 
 
 def test_every_look_at_an_unknown_leaves_a_guard():

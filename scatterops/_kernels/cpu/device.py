@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import operator
 import struct
 import sys
 from collections.abc import Callable, Sequence
@@ -72,8 +73,13 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
+def _tile(extent: Extent, work: str, cost: int, most_lanes: int, is_fp8: bool = False) -> Tile:
+    """A tile is compiled in, so a plan holds only for this very width."""
+    return _tile_of(operator.index(extent.heads), operator.index(extent.width), work, cost, most_lanes, is_fp8)
+
+
 @functools.lru_cache(maxsize=1024)
-def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int, is_fp8: bool = False) -> Tile:
+def _tile_of(heads: int, width: int, work: str, cost: int, most_lanes: int, is_fp8: bool) -> Tile:
     """FP8 is decoded as 16-bit numbers, of which a register holds twice as many."""
     in_register = vector_bytes() // ITEM_SIZE[work]
     lanes = min(most_lanes, in_register << is_fp8, 1 << (max(width, 1).bit_length() - 1))
@@ -155,7 +161,7 @@ class HostDevice(Device):
         return address
 
     def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
-        return _tile(extent.heads, extent.width, work, cost, most_lanes)
+        return _tile(extent, work, cost, most_lanes)
 
     def divides_by_group(self, extent: Extent, format: str) -> bool:
         return extent.width <= NARROW or (ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges)
@@ -199,7 +205,7 @@ class HostDevice(Device):
     def _reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool, whole_row: int) -> None:
         """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a panel."""
         message, cost = reduction.message, REDUCERS[reduction.reducer].cost
-        tile = _tile(extent.heads, extent.width, message.work, cost, 16, message.operands[0].format in FP8_LARGEST)
+        tile = _tile(extent, message.work, cost, 16, message.operands[0].format in FP8_LARGEST)
         items = extent.edges + extent.groups
         across = _column_tile(reduction, segments, extent)
         count, length = _cut(items, whole_row, across is not None)
@@ -227,7 +233,7 @@ class HostDevice(Device):
             message = message._replace(work=F64)
             reduction = Reduction(message, *reduction[1:])
         reducer = REDUCERS[reduction.reducer]
-        tile = _tile(extent.heads, extent.width, message.work, 4 * reducer.cost, 16)
+        tile = _tile(extent, message.work, 4 * reducer.cost, 16)
         # Each slice costs a pass over the groups, so it must have several edges for each.
         # A small call has no share, and saying so spares its replay the arithmetic.
         shares = 0 if is_small else extent.edges // max(extent.groups, WORTH_THREADS) // extent.batches
