@@ -24,7 +24,7 @@ def test_the_cpu_kernels_build_for(monkeypatch, triple, cpu, features, instructi
     launches, compiled = set(), device.compiled
     monkeypatch.setattr(device, "compiled", lambda *key: (launches.add(key), compiled(*key))[1])
     monkeypatch.setattr(device, "vector_bytes", lambda: 64 if "avx512" in features else 32)
-    monkeypatch.setattr(device, "_tile", device._tile.__wrapped__)
+    monkeypatch.setattr(device, "_tile_of", device._tile_of.__wrapped__)
     stop_replaying(monkeypatch)
     call_every_kernel()
     module = ir.Module()
