@@ -11,9 +11,10 @@ import torch
 from scatterops._frameworks.numpy import NUMPY
 from scatterops._kernels.buffers import HOST
 from scatterops._kernels.control import Variable, loop, runs
-from scatterops._kernels.cpu.compiler import is_zen3
+from scatterops._kernels.cpu.compiler import tuning
 from scatterops._kernels.cpu.device import HostDevice
 from scatterops._kernels.cpu.target import host
+from scatterops._kernels.cpu.tuning import ZEN3
 from scatterops._kernels.prefetching import CACHE_LINE
 from scatterops._kernels.tables import Table
 from scatterops._kernels.values import I64, U8, Value, minimum
@@ -43,7 +44,7 @@ def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_a
 
 
 def _touch_streams(memory: Table, size: Value, sink: Table) -> None:
-    """Reads one byte of each cache line, as several streams, which Zen 3 reads faster than one."""
+    """Reads one byte of each cache line, as several streams, which Zen 3 and Skylake read faster than one."""
     for begin, end in host().ranges(size // (STREAMS * CACHE_LINE)):
         seen, length = Variable(0), (end - begin) * CACHE_LINE
         first = memory.address + begin * STREAMS * CACHE_LINE
@@ -59,7 +60,7 @@ def plain_read(array: torch.Tensor) -> Callable[[], Any]:
 
 def read(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable[[], Any]:
     """The fastest way that we know on this processor: straight through, or row by row in the given order."""
-    return plain_read(array) if order is None and not is_zen3() else touching(array, order)
+    return plain_read(array) if order is None and tuning().fans_out_from is None else touching(array, order)
 
 
 def touching(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable[[], Any]:
@@ -70,7 +71,7 @@ def touching(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable
             device.launch(_touch_streams, len(array), rows, array.nbytes, sink)
         else:
             device.launch(
-                _touch_rows, len(order), rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink, not is_zen3()
+                _touch_rows, len(order), rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink, tuning() != ZEN3
             )
 
     return touch

@@ -10,6 +10,7 @@ from scatterops._frameworks.registry import framework_of
 from scatterops._kernels.cpu import device as host
 from scatterops._kernels.cpu import replay, sorting
 from scatterops._kernels.cpu.braid import STRANDS, Braiding
+from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3
 from scatterops._primitives.folding import STABLE
 from scatterops._primitives.grouped import REDUCE_GRADIENT
 
@@ -19,6 +20,7 @@ from .libraries import BFLOAT16, E4M3, E5M2
 from .specialisations import stop_replaying
 
 EDGES, NODES = 40_000, 3_000
+TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "skylake": SKYLAKE}
 
 
 def features(shape, dtype=np.float32, seed=0):
@@ -227,20 +229,20 @@ def test_a_dot_product_of_very_long_rows_keeps_its_digits(device):
 
 
 @pytest.fixture
-def tune_for_zen3(monkeypatch):
-    """Sets it whatever the processor is. Plans that were made before are out of reach meanwhile."""
+def tune(monkeypatch):
+    """Sets the tuning whatever the processor is. Plans that were made before are out of reach meanwhile."""
 
-    def tune(is_on):
-        monkeypatch.setattr(host, "is_zen3", lambda: is_on)
+    def use(tuning):
+        monkeypatch.setattr(host, "tuning", lambda: tuning)
         monkeypatch.setattr(replay, "_plans_for", functools.cache(replay._plans_for.__wrapped__))
 
-    return tune
+    return use
 
 
 @pytest.fixture
-def braid(monkeypatch, tune_for_zen3):
+def braid(monkeypatch, tune):
     """Sets whether inputs of any size are braided."""
-    tune_for_zen3(True)
+    tune(ZEN3)
     stop_replaying(monkeypatch)
     return lambda is_on: monkeypatch.setattr(host.HostDevice, "_is_worth_braiding", lambda *_: is_on)
 
@@ -263,9 +265,9 @@ def test_a_braid_gives_the_bits_of_its_chunks_alone(braid, graph, width, dtype):
 
 
 @pytest.mark.parametrize("width", [40, 260])
-@pytest.mark.parametrize("is_zen3", [False, True])
-def test_a_half_precision_stream_beyond_the_cache(tune_for_zen3, is_zen3, width):
-    tune_for_zen3(is_zen3)
+@pytest.mark.parametrize("tuning", TUNINGS.values(), ids=TUNINGS)
+def test_a_half_precision_stream_beyond_the_cache(tune, tuning, width):
+    tune(tuning)
     edges = host.BEYOND_CACHE // (2 * width) + 1
     index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width), BFLOAT16)
     indptr, (peak, arg) = offsets_of(index, 500), expected_of("max", src, index, 500)
@@ -276,18 +278,44 @@ def test_a_half_precision_stream_beyond_the_cache(tune_for_zen3, is_zen3, width)
         np.testing.assert_array_equal(found.astype(float), expected)
 
 
-@pytest.mark.parametrize("width", [24, 100, 300])
-def test_scattered_rows_have_the_same_bits_under_either_tuning(tune_for_zen3, width):
+@pytest.mark.parametrize("width", [1, 3, 24, 100, 300])
+def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
     index, src, results = GRAPHS["power_law"](5000, 300), features((5000, width)), []
-    for is_zen3 in (False, True):
-        tune_for_zen3(is_zen3)
+    for tuning in TUNINGS.values():
+        tune(tuning)
         results.append(so.scatter_sum(src, index, 0, dim_size=300))
     reference.assert_matches(results[0], expected_of("sum", src, index, 300)[0], src.dtype, magnitude=1000)
-    assert results[0].tobytes() == results[1].tobytes()
+    assert len({result.tobytes() for result in results}) == 1
 
 
-def test_a_stream_that_is_long_enough_to_braid(monkeypatch, tune_for_zen3):
-    tune_for_zen3(True)
+@pytest.mark.parametrize("width", [32, 100, 260])
+def test_a_stream_beyond_the_cache_has_the_same_bits_under_every_tuning(tune, width):
+    edges = host.BEYOND_CACHE // (4 * width) + 1
+    index, src, results = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width)), []
+    for tuning in TUNINGS.values():
+        tune(tuning)
+        results.append(so.segment_csr(src, offsets_of(index, 500)))
+    reference.assert_matches(results[0], expected_of("sum", src, index, 500)[0], src.dtype, magnitude=1000)
+    assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_a_sort_that_is_partitioned_for_its_many_groups(monkeypatch, tune, graph):
+    """On both sides of each threshold, and again when the calls are replayed."""
+    tune(SKYLAKE)
+    partitions, partition = [], sorting.Partition
+    monkeypatch.setattr(host.sorting, "Partition", lambda *fields: partitions.append(fields) or partition(*fields))
+    many, enough = SKYLAKE.partitions_from, host.WORTH_THREADS
+    for edges, size in [(enough, many - 1), (enough - 1, many), (enough, many), (70_000, 9 * many)] * 3:
+        index = GRAPHS[graph](edges, size)
+        groups = so.Groups(index, size)
+        np.testing.assert_array_equal(groups.counts, np.bincount(index, minlength=size))
+        np.testing.assert_array_equal(groups._order, np.argsort(index, kind="stable"))
+    assert partitions
+
+
+def test_a_stream_that_is_long_enough_to_braid(monkeypatch, tune):
+    tune(ZEN3)
     strands = []
     monkeypatch.setattr(host, "Braiding", lambda *fields: strands.append(fields[0]) or Braiding(*fields))
     monkeypatch.setattr(host.threads, "thread_count", lambda: 2)

@@ -28,10 +28,10 @@ def test_the_cpu_kernels_build_for(monkeypatch, triple, cpu, features, instructi
     stop_replaying(monkeypatch)
     call_every_kernel()
     module = ir.Module()
-    for number, (kernel, signature) in enumerate(launches):
+    for number, key in enumerate(launches):
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)]), f"kernel{number}")
         builder = ir.IRBuilder(function.append_basic_block())
-        compiler.emit_kernel(builder, function.args[0], kernel, signature, compiler.Processor(triple, cpu, features))
+        compiler.emit_kernel(builder, function.args[0], *key, compiler.Processor(triple, cpu, features))
         builder.ret_void()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -11,7 +11,7 @@ from .tables import FEATURE, Table
 from .target import FIRST_COLUMN, Extent, Place, Tile, target
 
 CACHE_LINE = 64
-SCATTERED_BYTES_AHEAD, STREAMED_BYTES_AHEAD = 4096, 1024
+SCATTERED_BYTES_AHEAD = 4096
 
 
 class Prefetch(NamedTuple):
@@ -28,13 +28,21 @@ class Prefetch(NamedTuple):
             yield place
 
 
-def prefetch_scattered(tables: list[Table], batch: Any, later: Edge, extent: Extent, tile: Tile) -> Prefetch:
-    """Asks for the end of each row, since a row need not start a line, and gives what is left to ask for."""
+def prefetch_scattered(
+    tables: list[Table], batch: Any, later: Edge, extent: Extent, tile: Tile, leading_lines: int | None = None
+) -> Prefetch:
+    """Asks for the end of each row, since a row need not start a line, and gives what is left to ask for.
+
+    With `leading_lines` it asks for the start, and leaves the rest to the processor.
+    """
     wide = []
     for table in tables:
         first, item = table.address_of(FIRST_COLUMN._replace(batch=batch), later.row_of(table)), ITEM_SIZE[table.format]
         if table.per != FEATURE or 0 < tile.heads * tile.vectors * tile.lanes * item <= 16:
             target().prefetch(first)
+        elif leading_lines:
+            for line in range(leading_lines):
+                target().prefetch(first + line * CACHE_LINE)
         else:
             target().prefetch(first + (extent.heads * extent.width * item - 1))
             wide.append(table)

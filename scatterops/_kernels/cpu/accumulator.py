@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from ..control import Variables, branch, runs, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
-from ..prefetching import CACHE_LINE, SCATTERED_BYTES_AHEAD, STREAMED_BYTES_AHEAD, Prefetch, prefetch_scattered
+from ..prefetching import SCATTERED_BYTES_AHEAD, Prefetch, prefetch_scattered
 from ..reducers import REDUCERS, State
 from ..reductions import Segments
 from ..tables import EDGE, ROW, SOURCE
@@ -20,14 +21,15 @@ BEYOND_CACHE = 32 << 20  # bytes. From there on, several streams are faster than
 STRETCH_BYTES = 16 << 10  # at most, and over half of that
 LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
 PAGES_TOGETHER = 8
+LED_ROW = 256  # bytes
 SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
 
 
 class Accumulator:
     """The state is in registers if the row's loops are unrolled, and otherwise in a row of scratch."""
 
-    def __init__(self, chunk: Chunk, segments: Segments, is_zen3: bool) -> None:
-        reduction, row = chunk.reduction, chunk.row
+    def __init__(self, chunk: Chunk, segments: Segments) -> None:
+        reduction, row, tuning = chunk.reduction, chunk.row, host().tuning
         self.reduction, self.segments, self.row = reduction, segments, row
         self.scratch, self.scratch_row = chunk.chunks.carries, chunk.tail
         extent, tile, tables = row.extent, row.tile, reduction.message.tables
@@ -35,21 +37,24 @@ class Accumulator:
         self.is_hot = REDUCERS[reduction.reducer].cost <= 2
         self.scattered = [t for t in tables if t.role == SOURCE or (t.role == EDGE and segments.order is not None)]
         streamed = [t for t in tables if t.role == EDGE]
-        if is_zen3:  # It does better unaided, unless decoding or short rows fill its window with work.
+        if tuning.streams_unaided:
             streamed = [t for t in streamed if ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2]
         self.streamed = streamed if tile.lanes >= 8 and not self.scattered else []
         is_long = not 0 < len(self.registers) * tile.lanes <= SHORT_ROW
-        self.finds_pages = is_zen3 and self.scattered and self.is_hot and is_long
+        self.finds_pages = tuning.finds_pages and self.scattered and self.is_hot and is_long
         item = ITEM_SIZE[tables[0].format]
         row_bytes = extent.heads * extent.width * item
-        reach = 1 if is_zen3 else 2  # L2 has room for more than L1.
         self.rows_ahead = (
-            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32) * reach
+            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32) * tuning.reach
             if self.scattered
-            else STREAMED_BYTES_AHEAD * (reach if item >= 4 else 1) // row_bytes + 1
+            else (tuning.bytes_ahead if item >= 4 else tuning.bytes_ahead_to_decode) // row_bytes + 1
         )
-        fills_a_line = not 0 < tile.vectors * tile.lanes * item < CACHE_LINE
-        self.may_fan_out = is_zen3 and self.streamed and self.is_hot and item > 1 and fills_a_line
+        head_bytes = tile.vectors * tile.lanes * item or math.inf
+        fans_out = tuning.fans_out_from is not None and head_bytes >= tuning.fans_out_from
+        self.may_fan_out = fans_out and self.streamed and self.is_hot and item > 1
+        # The processor follows a row only as fast as it is read, so there must be little work for each byte.
+        is_led = self.is_hot and item >= 4 and head_bytes * (tile.heads or 2) >= LED_ROW
+        self.leading_lines = tuning.leading_lines if is_led else None
         self.is_beyond_cache = extent.batches * extent.edges * row_bytes >= BEYOND_CACHE
         self.stretch = 1 << (63 - call("llvm.ctlz.i64", I64, STRETCH_BYTES // row_bytes | 1, constant(True, BOOL)))
 
@@ -70,7 +75,8 @@ class Accumulator:
     def _ahead_of(self, position: Value) -> Prefetch:
         extent, tile = self.row.extent, self.row.tile
         if self.scattered:
-            return prefetch_scattered(self.scattered, self.row.batch, self._later_edge(position), extent, tile)
+            later = self._later_edge(position)
+            return prefetch_scattered(self.scattered, self.row.batch, later, extent, tile, self.leading_lines)
         return Prefetch(self.streamed, Edge(position + self.rows_ahead))
 
     def _fanned_out(self, position: Value) -> Prefetch:

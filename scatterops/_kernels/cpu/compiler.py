@@ -20,6 +20,7 @@ from ..device import Kernel
 from ..target import emit
 from ..values import I64, Value
 from .target import FIRST_ARGUMENT, HostTarget
+from .tuning import DEFAULT, TUNINGS, Tuning
 
 
 class Processor(NamedTuple):
@@ -55,23 +56,26 @@ def vector_bytes() -> int:
     return 64 if processor().has("avx512bw") else 32
 
 
-def is_zen3() -> bool:
-    """It reads several streams faster than one, and gains from early page lookups. Both slow Zen 4 down."""
-    return processor().name == "znver3"
+@functools.cache
+def tuning() -> Tuning:
+    return TUNINGS.get(processor().name, DEFAULT)
 
 
-def emit_kernel(builder: ir.IRBuilder, job: ir.Value, kernel: Kernel, signature: Any, cpu: Processor) -> None:
+def emit_kernel(
+    builder: ir.IRBuilder, job: ir.Value, kernel: Kernel, signature: Any, tuned: Tuning, cpu: Processor
+) -> None:
     # Without the instruction, LLVM would call a float16 routine that the process may not have.
     converts_half = cpu.has("f16c") or cpu.triple.startswith(("aarch64", "arm64"))
-    host = HostTarget(Value(job, I64), converts_half, has_avx2_registers=cpu.has("avx2") and not cpu.has("avx512f"))
+    has_avx2_registers = cpu.has("avx2") and not cpu.has("avx512f")
+    host = HostTarget(Value(job, I64), tuned, converts_half, has_avx2_registers)
     emit(builder, host, lambda: kernel(*unpack(signature, map(host.word, itertools.count(FIRST_ARGUMENT)))))
 
 
-def _build(kernel: Kernel, signature: Any) -> tuple[str, Any]:
+def _build(kernel: Kernel, signature: Any, tuned: Tuning) -> tuple[str, Any]:
     @intrinsic
     def body(_: Any, job: Any) -> Any:
         return numba.void(job), lambda _, builder, __, words: emit_kernel(
-            builder, words[0], kernel, signature, processor()
+            builder, words[0], kernel, signature, tuned, processor()
         )
 
     def entry(job: int) -> None:
@@ -84,9 +88,9 @@ def _build(kernel: Kernel, signature: Any) -> tuple[str, Any]:
 
 
 @functools.cache
-def compiled(kernel: Kernel, signature: Any) -> Compiled:
+def compiled(kernel: Kernel, signature: Any, tuned: Tuning) -> Compiled:
     with cache.compiling, global_compiler_lock:
-        name, code = cache.cached(kernel, signature, processor(), lambda: _build(kernel, signature))
+        name, code = cache.cached(kernel, signature, (processor(), tuned), lambda: _build(kernel, signature, tuned))
         library = _codegen().unserialize_library(code)
         address = library.get_pointer_to_function(name)
     # With no argument types, ctypes passes the job's address without a conversion.

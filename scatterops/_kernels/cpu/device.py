@@ -28,7 +28,7 @@ from ..values import F32, F64, I64
 from . import panels, sorting, threads, unsorted
 from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
-from .compiler import Compiled, compiled, is_zen3, vector_bytes
+from .compiler import Compiled, compiled, tuning, vector_bytes
 from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 from .winners import write_to_winners
@@ -110,6 +110,11 @@ def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Ti
     return Tile(lanes) if extent.edges >= lanes else None
 
 
+def _is_worth_partitioning(edges: int, groups: int) -> bool:
+    crowded = tuning().partitions_from
+    return edges >= WORTH_PARTITIONING or (crowded is not None and edges >= WORTH_THREADS and groups >= crowded)
+
+
 def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:
     """The number of chunks, and their length."""
     longest = LONGEST_CHUNK * (4 if is_across else 1)  # Lanes across the edges keep each sum as short.
@@ -128,7 +133,7 @@ class HostDevice(Device):
 
     def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
         words: list[int] = []
-        self.start(compiled(kernel, pack(arguments, words)), items, words)
+        self.start(compiled(kernel, pack(arguments, words), tuning()), items, words)
 
     def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
         job_type, write = job_layout(len(words))
@@ -210,7 +215,7 @@ class HostDevice(Device):
         across = _column_tile(reduction, segments, extent)
         count, length = _cut(items, whole_row, across is not None)
         row_bytes = reduction.state_bytes(extent, tile)
-        braiding = Braiding(1, States.at(0, 0)) if is_zen3() and _may_braid(reduction, segments, tile) else None
+        braiding = Braiding(1, States.at(0, 0)) if tuning().braids and _may_braid(reduction, segments, tile) else None
         if braiding and self._is_worth_braiding(extent, message.tables[0].format, count):
             count = (count + STRANDS - 1) & -STRANDS
             states = (self.scratch(extent.batches * count * row_bytes + 64) + 63) & -64
@@ -219,7 +224,7 @@ class HostDevice(Device):
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
         is_panel = extent.heads * extent.width < whole_row
-        arguments = reduction, segments, chunks, extent, tile, check, across, braiding, is_panel, is_zen3()
+        arguments = reduction, segments, chunks, extent, tile, check, across, braiding, is_panel
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 
     def reduce_unsorted(
@@ -250,7 +255,8 @@ class HostDevice(Device):
 
     def sort(self, keys: Table, offsets: Table, order: Table, edges: int, groups: int, check: bool) -> None:
         shift, partition = 0, None
-        while WORTH_PARTITIONING <= edges < 1 << (62 - shift) and groups >= MOST_BUCKETS << shift:
+        is_worthwhile = _is_worth_partitioning(edges, groups)
+        while is_worthwhile and edges < 1 << (62 - shift) and groups >= MOST_BUCKETS << shift:
             shift += 1
         buckets = groups // (1 << shift) + 1
         if shift:

@@ -28,7 +28,6 @@ def reduce_segments(
     across: Tile | None,
     braiding: Braiding | None,
     is_panel: bool,
-    is_zen3: bool,
 ) -> None:
     """`across` lays the lanes across the edges, for a single column that is read in order."""
     offsets = segments.offsets
@@ -41,13 +40,13 @@ def reduce_segments(
             with when(strands > 1):
                 Braid(reduction, offsets, chunks, row, first, States.at(braiding.states.address_of(task), 0)).reduce()
         with when(strands == 1):
-            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across, is_panel, is_zen3)
+            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across, is_panel)
     finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 
 
-def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_panel: bool, is_zen3: bool) -> None:
+def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_panel: bool) -> None:
     offsets, column = segments.offsets, across and Column(chunk.reduction, chunk.row, across.lanes)
-    state, stop = Accumulator(chunk, segments, is_zen3), chunk.stop
+    state, stop = Accumulator(chunk, segments), chunk.stop
     for group in column.groups_left(offsets, chunk.first, chunk.last, stop) if column else loop(chunk.first, stop):
         low, high = offsets[group], offsets[group + 1]
         if is_panel:  # Its outputs lie too far apart for the processor to foresee.

@@ -105,6 +105,7 @@ def counting_sort(
         for bucket in unrolled(part * stride, part * stride + buckets, 8):
             cursors[bucket] = 0
         for run in runs(*share(edges, part), TOGETHER):
+            host().follow(keys, run[0])
             found = [group_of(check_key(keys, edge, groups) if check else keys[edge]) for edge in run]
             _advance(cursors, [part * stride + (group >> shift) for group in found], 1)
 
@@ -133,6 +134,7 @@ def counting_sort(
                     for edge in run:
                         cursor = cursors[part * stride + group_of(keys[edge + EDGES_AHEAD])]
                         host().prefetch(order.address + cursor * order.row_stride)
+            host().follow(keys, run[0])
             found = [group_of(keys[edge]) for edge in run]
             slots = _advance(cursors, [part * stride + (group >> shift) for group in found], 1)
             for edge, group, slot in zip(run, found, slots, strict=True):

@@ -38,6 +38,7 @@ from ..values import (
     minimum,
     select,
 )
+from .tuning import Tuning
 
 MOST_PHASES = 6
 LAST_CLAIMS = 4  # The last claims are 2^4 times shorter than the first.
@@ -90,8 +91,9 @@ class HostTarget(Target):
     prefetches = True
     run_length = 4096
 
-    def __init__(self, job: Value, converts_half: bool, has_avx2_registers: bool) -> None:
+    def __init__(self, job: Value, tuning: Tuning, converts_half: bool, has_avx2_registers: bool) -> None:
         self.job = job
+        self.tuning = tuning
         self.converts_half = converts_half
         self.has_avx2_registers = has_avx2_registers
         self.phases = 0
@@ -129,6 +131,11 @@ class HostTarget(Target):
         """Far more lines can be on their way to L2 than to L1. Before Zen 4, AMD takes every level for L1."""
         read, locality, data = (constant(flag, I32) for flag in (0, 4 - level, 1))
         call("llvm.prefetch.p0", None, Value(_pointer(address, ir_type(I32)), I64), read, locality, data)
+
+    def follow(self, table: Table, row: Value, batch: Any = 0) -> None:
+        """Asks for what comes later in an index, or in the narrow rows that are read beside it."""
+        if ahead := self.tuning.index_bytes_ahead:
+            self.prefetch(table.address_of(FIRST_COLUMN._replace(batch=batch), row) + ahead, level=1)
 
     def in_order(self, value: Value) -> Value:
         """Computes a vector before any later load. LLVM would load a whole row first, and spill its 16 registers."""
@@ -178,6 +185,7 @@ class HostTarget(Target):
         stop = start + (maximum(end - 1 - start, 0) & -SCREENED)  # The entry there is read too.
         signs = Variable(constant(0, I64, SCREENED))  # A difference that must not be negative is ORed in.
         for first in loop(start, stop, SCREENED):
+            self.follow(keys, first)
             run = keys.fetch_rows(FIRST_COLUMN, first, SCREENED).to(I64)
             ceiling = keys.fetch_rows(FIRST_COLUMN, first + 1, SCREENED).to(I64) if ascending else groups - 1
             signs.set(signs.get() | run | (ceiling - run))

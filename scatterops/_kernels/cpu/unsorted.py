@@ -115,6 +115,10 @@ def reduce_unsorted(
                 later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
                 for ahead in range(len(run)):
                     host().prefetch(totals.states.address_of(keys[first + later + ahead]), level=1)
+            host().follow(keys, first + run[0])
+            for table in reduction.message.tables:
+                if table.role == EDGE:
+                    host().follow(table, run[0], batch)
             totals.add(keys, first, run, check)
 
     for group, row in host().rows(extent.groups, extent, tile):

@@ -1,0 +1,34 @@
+"""How each kind of processor is best asked for memory. No choice here changes a result's bits."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    """The defaults were measured on AMD Zen 4. A choice that helps one processor slows another down."""
+
+    # Rows that are read in order
+    bytes_ahead: int = 2048
+    bytes_ahead_to_decode: int = 1024  # for numbers of under four bytes
+    streams_unaided: bool = False  # unless decoding or short rows fill the processor's window with work
+    braids: bool = False
+    fans_out_from: int | None = None  # bytes in a row
+
+    # Rows that are read through an index
+    reach: int = 2  # L2 has room for more of them than L1.
+    finds_pages: bool = False
+    leading_lines: int | None = None  # Of a long row it asks for these alone, and the processor fetches the rest.
+
+    # The index itself
+    index_bytes_ahead: int | None = None  # for a processor that loses track of a stream among scattered accesses
+    partitions_from: int | None = None  # groups whose cursors overflow L2
+
+
+DEFAULT = Tuning()
+ZEN3 = Tuning(bytes_ahead=1024, streams_unaided=True, braids=True, fans_out_from=64, reach=1, finds_pages=True)
+SKYLAKE = Tuning(
+    bytes_ahead_to_decode=4096, fans_out_from=128, leading_lines=3, index_bytes_ahead=2048, partitions_from=1 << 17
+)
+# By LLVM's names. Cascade Lake and Cooper Lake have Skylake's core and caches.
+TUNINGS = {"znver3": ZEN3, "skylake-avx512": SKYLAKE, "cascadelake": SKYLAKE, "cooperlake": SKYLAKE}
