@@ -126,7 +126,9 @@ def test_the_two_level_sort_of_the_cpu(graph, size, monkeypatch):
 
 
 @pytest.mark.parametrize("edges", [sorting.CACHED_ORDER + 5, host.WORTH_PARTITIONING + 5])
-def test_a_sort_beyond_the_cache(edges):
+@pytest.mark.parametrize("tuning", TUNINGS.values(), ids=TUNINGS)
+def test_a_sort_beyond_the_cache(tune, tuning, edges):
+    tune(tuning)
     index = GRAPHS["power_law"](edges, 300_000)
     for _ in range(3):  # The third is replayed.
         np.testing.assert_array_equal(so.Groups(index)._order, np.argsort(index, kind="stable"))
@@ -278,25 +280,26 @@ def test_a_half_precision_stream_beyond_the_cache(tune, tuning, width):
         np.testing.assert_array_equal(found.astype(float), expected)
 
 
-@pytest.mark.parametrize("width", [1, 3, 24, 100, 300])
-def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
-    index, src, results = GRAPHS["power_law"](5000, 300), features((5000, width)), []
+def assert_every_tuning_gives_the_same_sum(tune, call, src, index, size):
+    results = []
     for tuning in TUNINGS.values():
         tune(tuning)
-        results.append(so.scatter_sum(src, index, 0, dim_size=300))
-    reference.assert_matches(results[0], expected_of("sum", src, index, 300)[0], src.dtype, magnitude=1000)
+        results.append(call())
+    reference.assert_matches(results[0], expected_of("sum", src, index, size)[0], src.dtype, magnitude=1000)
     assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.parametrize("width", [1, 3, 24, 100, 300])
+def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
+    index, src = GRAPHS["power_law"](5000, 300), features((5000, width))
+    assert_every_tuning_gives_the_same_sum(tune, lambda: so.scatter_sum(src, index, 0, dim_size=300), src, index, 300)
 
 
 @pytest.mark.parametrize("width", [32, 100, 260])
 def test_a_stream_beyond_the_cache_has_the_same_bits_under_every_tuning(tune, width):
     edges = host.BEYOND_CACHE // (4 * width) + 1
-    index, src, results = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width)), []
-    for tuning in TUNINGS.values():
-        tune(tuning)
-        results.append(so.segment_csr(src, offsets_of(index, 500)))
-    reference.assert_matches(results[0], expected_of("sum", src, index, 500)[0], src.dtype, magnitude=1000)
-    assert len({result.tobytes() for result in results}) == 1
+    index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width))
+    assert_every_tuning_gives_the_same_sum(tune, lambda: so.segment_csr(src, offsets_of(index, 500)), src, index, 500)
 
 
 @pytest.mark.parametrize("graph", GRAPHS)

@@ -53,7 +53,7 @@ class Accumulator:
         fans_out = tuning.fans_out_from is not None and head_bytes >= tuning.fans_out_from
         self.may_fan_out = fans_out and self.streamed and self.is_hot and item > 1
         # The processor follows a row only as fast as it is read, so there must be little work for each byte.
-        is_led = self.is_hot and item >= 4 and head_bytes * (tile.heads or 2) >= LED_ROW
+        is_led = self.is_hot and item >= 4 and head_bytes * (tile.heads or 2) >= LED_ROW  # A loop has 2 or more.
         self.leading_lines = tuning.leading_lines if is_led else None
         self.is_beyond_cache = extent.batches * extent.edges * row_bytes >= BEYOND_CACHE
         self.stretch = 1 << (63 - call("llvm.ctlz.i64", I64, STRETCH_BYTES // row_bytes | 1, constant(True, BOOL)))
