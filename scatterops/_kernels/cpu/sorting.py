@@ -15,13 +15,13 @@ from .target import host
 TOGETHER = 4  # A load waits to learn where earlier stores go, so this many edges load before any of them stores.
 SCANNED = 8
 CURSOR_GAP = 1024  # between the slices, or each thread would prefetch lines that the next one writes
-CACHED_KEYS = 32768  # checked and then read again from the cache
+CACHED_KEYS = 2048  # checked and then read again from L1
 CACHED_ORDER, EDGES_AHEAD = 1 << 18, 64  # The slots of a longer order are asked for early.
 
 
 def find_offsets(keys: Table, offsets: Table, edges: Value, groups: Value, check: bool) -> None:
     # One more position, past the last edge, opens the groups that no edge names.
-    for begin, end in host().ranges(edges + 1, most=CACHED_KEYS):
+    for begin, end in host().blocks(edges + 1, CACHED_KEYS):
         stop = minimum(end, edges)
         if check:
             for edge in loop(host().sound_until(keys, maximum(begin - 1, 0), stop, groups, True), stop):

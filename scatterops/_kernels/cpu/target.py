@@ -171,6 +171,13 @@ class HostTarget(Target):
         for _ in repeat(lambda: self._read_shared(done) < count):
             builder().call(_pointer(self.word(YIELD_WORD), ir.FunctionType(ir_type(I32), [])), [])
 
+    def blocks(self, count: Any, length: int) -> Iterator[tuple[Value, Value]]:
+        """Short ranges, cut from long claims so that each thread still reads one stream."""
+        for begin, end in self.ranges(count):
+            for first in loop(begin, end, length):
+                with when(~self.has_failed()):
+                    yield first, minimum(first + length, end)
+
     def each(self, count: Any) -> Iterator[Value]:
         for begin, end in self.ranges(count):
             yield from loop(begin, end)

@@ -40,12 +40,14 @@ class _Totals:
 
     def __init__(self, reduction: Reduction, states: States, row: HostRow, first: Value) -> None:
         extent, tile = row.extent, row.tile
-        if tile.heads and tile.vectors:  # A stride that is compiled in saves a multiplication for each edge.
-            states = States.at(states.rows.address, row_bytes(reduction, extent._replace(heads=tile.heads), tile))
-        self.reduction, self.row = reduction, row
-        self.states = States.at(states.address_of(first), states.rows.row_stride)
+        # A stride that is compiled in saves a multiplication for each edge. The start keeps the passed one, or LLVM
+        # would factor the stride out and add `first` to every key.
+        stride = states.rows.row_stride
+        if tile.heads and tile.vectors:
+            stride = row_bytes(reduction, extent._replace(heads=tile.heads), tile)
+        self.reduction, self.row, self.states = reduction, row, States.at(states.address_of(first), stride)
         end, self.run_length = self.states.address_of(1), 4 if tile == Tile(1, 1, 1) else 1
-        counts = Table(end - ITEM_SIZE[reduction.position], 0, states.rows.row_stride, reduction.position)
+        counts = Table(end - ITEM_SIZE[reduction.position], 0, stride, reduction.position)
         self.counts = counts if REDUCERS[reduction.reducer].needs_count else None
 
     def clear(self) -> None:
