@@ -50,6 +50,9 @@ def test_the_cuda_kernels_build_for(monkeypatch, capability):
     pytest.importorskip("numba_cuda")
     from scatterops._kernels.cuda import compiler
 
+    plan, toolkit = compiler.plan_for(capability, (99, 0))
+    if plan.capability != capability:
+        pytest.skip(f"CUDA {toolkit} is older than this architecture")
     launches = launches_on_cuda(monkeypatch)
     assert {"reduce_segments", "add_edges", "rank_edges", "move_by_digit", "map_edges"} < {
         kernel.__name__ for kernel, *_ in launches
