@@ -22,7 +22,8 @@ assume = torch._check
 wrap_legacy_batch = torch._add_batch_dim
 # Inductor's allocator, which skips the dispatcher.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+# The matching getter is no option: in torch 2.6 each call takes a reference from its result, until Python aborts.
+_swap_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame
 _LEGACY_LEVELS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -119,8 +120,10 @@ def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
     hidden = torch._disable_dynamo(function)  # Imports Dynamo, a second's work, when first called.
 
     def call(*arguments: Any) -> Any:
-        if is_dynamo_compiling() or _frame_callback() is not None:
-            return hidden(*arguments)
-        return function(*arguments)
+        if not is_dynamo_compiling():
+            if (callback := _swap_frame_callback(None)) is None:
+                return function(*arguments)
+            _swap_frame_callback(callback)
+        return hidden(*arguments)
 
     return call
