@@ -15,6 +15,7 @@ from . import reference
 from .cases import CASES, check_case
 from .libraries import LIBRARIES
 from .test_table import with_prepared_index
+from .torchscript import needs_torchscript
 
 torch = pytest.importorskip("torch")
 
@@ -49,7 +50,7 @@ def no_kernels(monkeypatch):
     pretend_no_kernels(monkeypatch)
 
 
-@pytest.fixture(params=["device", "script"])
+@pytest.fixture(params=["device", pytest.param("script", marks=needs_torchscript)])
 def function_named(request, no_kernels):
     return lambda name: torch.jit.script(getattr(so, name)) if request.param == "script" else getattr(so, name)
 
@@ -64,11 +65,13 @@ def test_the_table_without_kernels(case, no_kernels):
         check_case(case, function, LIBRARIES["torch"])
 
 
+@needs_torchscript
 @each([case for case in CASES if case.function in TORCH_SCATTER])
 def test_the_table_scripted(case):
     check_case(case, torch.jit.script(getattr(so, case.function)), LIBRARIES["torch"])
 
 
+@needs_torchscript
 @each([case for case in CASES if "out" not in case.options])
 def test_the_table_traced(case):
     def traced(*arguments, **options):
@@ -91,6 +94,7 @@ def test_a_twin_has_the_signature_of_its_function(name):
     assert [(p.name, p.default) for p in twin] == [(p.name, p.default) for p in own]
 
 
+@needs_torchscript
 def test_scripting_another_function_points_to_tracing():
     with pytest.raises(TypeError, match=r"for propagate, use torch\.jit\.trace"):
         torch.jit.script(so.propagate)
@@ -172,6 +176,7 @@ def test_every_call_of_a_primitive_equals_that_of_the_kernels(monkeypatch):
             torch.testing.assert_close(result.double(), wanted.double())
 
 
+@needs_torchscript
 @pytest.mark.parametrize("name", ["scatter_sum", "scatter_mul", "scatter_softmax"])
 def test_a_scripted_function_differentiates_twice(name):
     scripted, expected = torch.jit.script(getattr(so, name)), derivatives(lambda x: getattr(so, name)(x, INDEX, 0))
@@ -378,6 +383,7 @@ torch.save([torch.jit.load(name)(*inputs) for name in ("scripted.pt", "traced.pt
 """
 
 
+@needs_torchscript
 def test_saved_models_run_without_scatterops(tmp_path):
     scripted, traced, inputs = Attention(), Everything(), model_inputs(20, 50, 4)
     torch.jit.script(scripted).save(tmp_path / "scripted.pt")
@@ -410,6 +416,7 @@ class WithFixedGraph(torch.nn.Module):
         return so.propagate(nodes, self.graph) * self.graph.targets.counts[:, None]
 
 
+@needs_torchscript
 def test_a_trace_holds_the_sorts_of_a_graph_from_outside():
     trace = torch.jit.trace(WithFixedGraph(), TRICKY, check_trace=False)
     assert "aten::empty" not in str(trace.graph)

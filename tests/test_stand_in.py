@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from .torchscript import needs_torchscript
+
 pytest.importorskip("torch")
 
 ROOT = Path(__file__).parent.parent
@@ -64,15 +66,27 @@ assert torch_scatter.__version__ == "2.1.2+scatterops"
 assert len(torch_scatter.__all__) == 25
 for name in torch_scatter.__all__:
     assert getattr(torch_scatter, name) is getattr(scatterops, name), name
+"""
+
+SCRIPT = """
+for name in torch_scatter.__all__:
     torch.jit.script(getattr(torch_scatter, name))
-for function in broadcast, torch.jit.script(broadcast):
-    assert function(torch.tensor([4, 5]), torch.empty(1, 2, 2), -2).tolist() == [[[4, 4], [5, 5]]]
-    assert function(torch.tensor([[4], [5]]), torch.empty(2, 2, 1), 1).tolist() == [[[4], [4]], [[5], [5]]]
+broadcast = torch.jit.script(broadcast)
+"""
+
+BROADCAST = """
+assert broadcast(torch.tensor([4, 5]), torch.empty(1, 2, 2), -2).tolist() == [[[4, 4], [5, 5]]]
+assert broadcast(torch.tensor([[4], [5]]), torch.empty(2, 2, 1), 1).tolist() == [[[4], [4]], [[5], [5]]]
 """
 
 
 def test_every_name_and_submodule(site):
-    run(site, "-c", NAMES)
+    run(site, "-c", NAMES + BROADCAST)
+
+
+@needs_torchscript
+def test_every_name_scripts(site):
+    run(site, "-c", NAMES + SCRIPT + BROADCAST)
 
 
 PYG = """

@@ -11,6 +11,7 @@ from torch.testing import assert_close  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from .torchscript import needs_torchscript  # noqa: E402
 from .traced import (  # noqa: E402
     a_few,
     count_sorts,
@@ -185,7 +186,7 @@ def test_a_sort_built_after_a_checkpointed_call_does_not_change_what_it_saves():
     assert_close(*(torch.autograd.grad(y.sum(), weight) for y in (so.propagate(hidden, graph), expected)))
 
 
-@pytest.mark.parametrize("transform", ["vmap", "grad", "trace", "fake"])
+@pytest.mark.parametrize("transform", ["vmap", "grad", pytest.param("trace", marks=needs_torchscript), "fake"])
 def test_a_graph_first_used_in_a_transform_keeps_real_sorts(monkeypatch, transform):
     edges, src = edges_of(NODES, EDGES), random(EDGES, 2)
     graph, expected = so.Graph(edges, NODES), with_gradient(messages, src, edges, NODES)
