@@ -1,12 +1,14 @@
 """Every array library and device, behind one interface: from NumPy, and back."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import os
 
 import ml_dtypes
 import numpy as np
 import pytest
+from packaging.version import Version
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
@@ -216,6 +218,8 @@ class DLPackCuda(Numba):
     name = "dlpack_cuda"
 
     def holds(self, dtype):
+        if dtype == BFLOAT16:  # An older cuda.core cannot export it.
+            return Version(importlib.metadata.version("cuda-core")) >= Version("1.3.1")
         return dtype not in (E4M3, E5M2)
 
     def view(self, base, strided):

@@ -47,6 +47,8 @@ def launched(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [np.dtype(np.float32), BFLOAT16])
 def test_kernels_get_the_callers_own_addresses(library, launched, dtype):
+    if not library.holds(dtype):
+        pytest.skip(f"{library.name} cannot hold {dtype}")
     words = launched(library)
     src, index = library.make(SRC.astype(dtype)), library.make(INDEX.astype(np.int32))
     out = library.make(np.zeros((10, 16), dtype)) if library.is_mutable else None
