@@ -295,6 +295,36 @@ def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
     assert_every_tuning_gives_the_same_sum(tune, lambda: so.scatter_sum(src, index, 0, dim_size=300), src, index, 300)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((56,), np.float32),
+        ((289,), np.float32),
+        ((135,), np.float64),
+        ((100,), BFLOAT16),
+        ((330,), BFLOAT16),
+        ((421,), E5M2),
+        ((4, 16), np.float32),
+        ((9, 70), np.float32),
+        ((2, 277), BFLOAT16),
+    ],
+)
+def test_rows_have_the_same_bits_from_both_ends(tune, shape, dtype):
+    """Unrolled and in a loop, with heads, a middle that no pair of lines covers, and a vector that is moved back."""
+    source, target = np.random.default_rng(0).integers(0, 90, (2, 700))
+    x, weight, edge_index = features((90, *shape), dtype), features((700, *shape[:-1])), np.stack([source, target])
+    results = []
+    for overruns_rows in (False, True):
+        tune(DEFAULT._replace(overruns_rows=overruns_rows))
+        results.append([so.propagate(x, edge_index, weight, reduce) for reduce in ("sum", "max")])
+        if dtype != E5M2:
+            results[-1] += [*so.scatter_max(x[source], target, 0), so.edge_dot(x, x, edge_index)]
+    expected, _ = expected_of("sum", x[source].astype(float) * weight[..., None], target, 90)
+    reference.assert_matches(results[1][0], expected, results[1][0].dtype, magnitude=10)
+    for in_order, from_both_ends in zip(*results, strict=True):
+        assert in_order.tobytes() == from_both_ends.tobytes()
+
+
 @pytest.mark.parametrize("width", [32, 100, 260])
 def test_a_stream_beyond_the_cache_has_the_same_bits_under_every_tuning(tune, width):
     edges = host.BEYOND_CACHE // (4 * width) + 1

@@ -8,7 +8,7 @@ from .control import Variable, branch, when
 from .formats import ITEM_SIZE
 from .indexing import KeyRows, check_index, first_key
 from .messages import Edge, Message
-from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, prefetch_scattered
+from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, forestall_overrun, prefetch_scattered
 from .tables import EDGE, HEAD, Table
 from .target import Extent, Place, Row, Tile, target
 from .values import Value, clamp, constant, maximum, minimum, select
@@ -41,13 +41,17 @@ def map_edges(
         ahead = prefetch_scattered(scattered, row.batch, later, extent, tile)
         with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):
             with grouped:
-                (_write_sums if out.per == HEAD else _write_whole)(message, out, row, edge, tile, ahead)
+                if out.per == HEAD:
+                    forestall_overrun(scattered, row.batch, edge, extent)
+                    _write_sums(message, out, row, edge, tile, ahead)
+                else:
+                    _write_whole(message, out, row, edge, ahead)
             with alone:
                 for place in row.places():
                     out.store(place, position, constant(absent, message.work))
 
 
-def _write_whole(message: Message, out: Table, row: Row, edge: Edge, tile: Tile, ahead: Prefetch) -> None:
+def _write_whole(message: Message, out: Table, row: Row, edge: Edge, ahead: Prefetch) -> None:
     for place in ahead.during(row.places(is_hot=True)):
         out.store(place, edge.id, message.value(place, edge))
 

@@ -47,3 +47,11 @@ def prefetch_scattered(
             target().prefetch(first + (extent.heads * extent.width * item - 1))
             wide.append(table)
     return Prefetch(wide, later)
+
+
+def forestall_overrun(tables: list[Table], batch: Any, edge: Edge, extent: Extent) -> None:
+    """For rows that must be read in order, to keep a sum's bits. Their ends go first, which hides that order."""
+    for table in tables:
+        if table.per == FEATURE and target().overruns_rows:
+            first = table.address_of(FIRST_COLUMN._replace(batch=batch), edge.row_of(table))
+            target().prefetch(first + (extent.heads * extent.width * ITEM_SIZE[table.format] - 1), level=1)

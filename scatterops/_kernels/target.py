@@ -90,6 +90,7 @@ class Team:
 
 class Target(abc.ABC):
     prefetches: bool  # A GPU hides latency behind other warps instead.
+    overruns_rows = False  # Its own prefetcher runs past the end of a scattered row that is read in order.
     run_length: int  # consecutive elements worth giving to one thread
 
     @abc.abstractmethod
@@ -98,7 +99,7 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def store(self, address: Value, value: Value) -> None: ...
 
-    def prefetch(self, address: Value) -> None:
+    def prefetch(self, address: Value, level: int = 2) -> None:
         raise NotImplementedError
 
     @abc.abstractmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..control import Variables, branch, runs, when
 from ..formats import ITEM_SIZE
@@ -69,6 +69,11 @@ class Accumulator:
         else:
             self.scratch.store(place, self.scratch_row, state)
 
+    def _places_to_read(self) -> Iterator[Place]:
+        if self.scattered and self.is_hot and self.row.tile.lanes > 1 and host().overruns_rows:
+            return self.row.places_from_both_ends(ITEM_SIZE[self.scattered[0].format])
+        return self.row.places(self.is_hot)
+
     def _later_edge(self, position: Value) -> Edge:
         return self.segments.edge_at(minimum(position + self.rows_ahead, self.row.extent.edges - 1))
 
@@ -114,7 +119,7 @@ class Accumulator:
         for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
             if self.finds_pages:
                 self._find_pages(run)
-            edges, places = [self.segments.edge_at(position, group) for position in run], self.row.places(self.is_hot)
+            edges, places = [self.segments.edge_at(position, group) for position in run], self._places_to_read()
             for position in run:
                 places = ahead_of(position).during(places)
             factors = [self._factors(edge) for edge in edges]

@@ -19,7 +19,8 @@ from ..tables import FEATURE, Table
 from ..target import Place
 from ..values import Value, maximum, minimum, select
 from .chunk import Chunk
-from .target import HostRow, host
+from .rows import HostRow
+from .target import host
 
 STRAND_BITS = 2
 STRANDS = 1 << STRAND_BITS

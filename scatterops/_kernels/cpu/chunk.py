@@ -12,7 +12,7 @@ from ..reductions import Reduction
 from ..tables import Table
 from ..target import Place
 from ..values import Value, minimum, select
-from .target import HostRow
+from .rows import HostRow
 
 
 class Chunk(NamedTuple):

@@ -11,7 +11,7 @@ from ..reductions import Reduction
 from ..tables import Table
 from ..target import FIRST_COLUMN
 from ..values import BOOL, I32, I64, U8, U32, Value, call, concatenate, constant, lane_numbers, minimum, select
-from .target import HostRow
+from .rows import HostRow
 
 BLOCK = 8  # groups that are finished together: a bit for each fills a byte
 

@@ -13,7 +13,8 @@ from .accumulator import Accumulator
 from .braid import Braid, Braiding
 from .chunk import Chunk
 from .columns import Column
-from .target import HostRow, host
+from .rows import HostRow
+from .target import host
 
 GROUPS_AHEAD = 4
 

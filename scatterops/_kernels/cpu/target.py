@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
 
-from ..control import Variable, loop, repeat, unrolled, when
+from ..control import Variable, loop, repeat, when
 from ..faults import RECORD_WORDS
 from ..formats import round_to_small_float
 from ..tables import Table
-from ..target import FIRST_COLUMN, Extent, Place, Row, Target, Team, Tile, target
+from ..target import FIRST_COLUMN, Extent, Target, Team, Tile, target
 from ..values import (
     BITS,
     BOOL,
@@ -38,49 +38,16 @@ from ..values import (
     minimum,
     select,
 )
+from .rows import HostRow
 from .tuning import Tuning
 
 MOST_PHASES = 6
 LAST_CLAIMS = 4  # The last claims are 2^4 times shorter than the first.
 SCREENED = 8
-HOT_UNROLL = 4
 # The job starts with the fault record and two counters for each phase. Then come the address of the
 # system's yield function, what share of the tasks that are left a claim takes, and the kernel's arguments.
 ZEROED_WORDS = RECORD_WORDS + 2 * MOST_PHASES
 YIELD_WORD, CLAIMS_WORD, FIRST_ARGUMENT = range(ZEROED_WORDS, ZEROED_WORDS + 3)
-
-
-class HostRow(Row):
-    def __init__(self, batch: Any, extent: Extent, tile: Tile) -> None:
-        self.batch, self.extent, self.tile = batch, extent, tile
-
-    def heads(self) -> Iterable[Any]:
-        return range(self.tile.heads) if self.tile.heads else loop(0, self.extent.heads)
-
-    def places_in(self, head: Any, is_hot: bool = False) -> Iterator[Place]:
-        lanes, width = self.tile.lanes, self.extent.width
-        vectors = self.tile.vectors_in(width)
-
-        def place(number: Any, column: Any = None) -> Place:
-            repeated = 0 if column is None or lanes == 1 else number * lanes - column
-            return Place(
-                self.batch, head, head * width + (number * lanes - repeated), lanes, head * vectors + number, repeated
-            )
-
-        if self.tile.vectors == 1:
-            yield place(0)
-        elif self.tile.vectors or (is_hot and lanes > 1):
-            yield from map(place, range(vectors - 1) if self.tile.vectors else unrolled(0, vectors - 1, HOT_UNROLL))
-            yield place(vectors - 1, width - lanes)
-        else:
-            for number in loop(0, vectors):
-                yield place(number, minimum(number * lanes, width - lanes))
-
-    def total(self, value: Value) -> Value:
-        return value
-
-    def is_leader(self) -> Value:
-        return constant(True, BOOL)
 
 
 def _pointer(address: Value, kind: ir.Type) -> ir.Value:
@@ -94,6 +61,7 @@ class HostTarget(Target):
     def __init__(self, job: Value, tuning: Tuning, converts_half: bool, has_avx2_registers: bool) -> None:
         self.job = job
         self.tuning = tuning
+        self.overruns_rows = tuning.overruns_rows
         self.converts_half = converts_half
         self.has_avx2_registers = has_avx2_registers
         self.phases = 0

@@ -17,18 +17,33 @@ class Tuning(NamedTuple):
 
     # Rows that are read through an index
     reach: int = 2  # L2 has room for more of them than L1.
+    overruns_rows: bool = True  # Its own prefetcher fetches past the end of one that is read in order.
     finds_pages: bool = False
     leading_lines: int | None = None  # Of a long row it asks for these alone, and the processor fetches the rest.
 
     # The index itself
     index_bytes_ahead: int | None = None  # for a processor that loses track of a stream among scattered accesses
-    partitions_from: int | None = None  # groups whose cursors overflow L2
+    partitions_from: int | None = 1 << 18  # groups whose cursors overflow L2
 
 
 DEFAULT = Tuning()
-ZEN3 = Tuning(bytes_ahead=1024, streams_unaided=True, braids=True, fans_out_from=64, reach=1, finds_pages=True)
+ZEN3 = Tuning(
+    bytes_ahead=1024,
+    streams_unaided=True,
+    braids=True,
+    fans_out_from=64,
+    reach=1,
+    overruns_rows=False,
+    finds_pages=True,
+    partitions_from=None,
+)
 SKYLAKE = Tuning(
-    bytes_ahead_to_decode=4096, fans_out_from=128, leading_lines=3, index_bytes_ahead=2048, partitions_from=1 << 17
+    bytes_ahead_to_decode=4096,
+    fans_out_from=128,
+    overruns_rows=False,
+    leading_lines=3,
+    index_bytes_ahead=2048,
+    partitions_from=1 << 17,
 )
 # By LLVM's names. Cascade Lake and Cooper Lake have Skylake's core and caches.
 TUNINGS = {"znver3": ZEN3, "skylake-avx512": SKYLAKE, "cascadelake": SKYLAKE, "cooperlake": SKYLAKE}

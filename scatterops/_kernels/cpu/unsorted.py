@@ -19,7 +19,8 @@ from ..reductions import Reduction, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import Value, minimum
-from .target import HostRow, host
+from .rows import HostRow
+from .target import host
 
 EDGES_AHEAD = 48
 CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch.

@@ -1,0 +1,78 @@
+"""The orders in which one thread covers a row with vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..control import loop, unrolled
+from ..prefetching import CACHE_LINE
+from ..target import Extent, Place, Row, Tile
+from ..values import BOOL, Value, constant, minimum
+
+HOT_UNROLL = 4
+
+
+class HostRow(Row):
+    def __init__(self, batch: Any, extent: Extent, tile: Tile) -> None:
+        self.batch, self.extent, self.tile = batch, extent, tile
+
+    def heads(self) -> Iterable[Any]:
+        return range(self.tile.heads) if self.tile.heads else loop(0, self.extent.heads)
+
+    def _place(self, head: Any, number: Any, column: Any = None) -> Place:
+        lanes, width = self.tile.lanes, self.extent.width
+        repeated = 0 if column is None or lanes == 1 else number * lanes - column
+        slot = head * self.tile.vectors_in(width) + number
+        return Place(self.batch, head, head * width + (number * lanes - repeated), lanes, slot, repeated)
+
+    def _place_within(self, head: Any, number: Value) -> Place:
+        """For a vector that may be the head's last."""
+        return self._place(head, number, minimum(number * self.tile.lanes, self.extent.width - self.tile.lanes))
+
+    def places_in(self, head: Any, is_hot: bool = False) -> Iterator[Place]:
+        lanes, width = self.tile.lanes, self.extent.width
+        vectors = self.tile.vectors_in(width)
+        if self.tile.vectors == 1:
+            yield self._place(head, 0)
+        elif self.tile.vectors or (is_hot and lanes > 1):
+            for number in range(vectors - 1) if self.tile.vectors else unrolled(0, vectors - 1, HOT_UNROLL):
+                yield self._place(head, number)
+            yield self._place(head, vectors - 1, width - lanes)
+        else:
+            for number in loop(0, vectors):
+                yield self._place_within(head, number)
+
+    def places_from_both_ends(self, item: int) -> Iterator[Place]:
+        """A cache line's worth from each end by turns, in a row whose numbers have `item` bytes."""
+        in_line = max(CACHE_LINE // (self.tile.lanes * item), 1)
+        if self.tile.heads and self.tile.vectors:
+            yield from _from_both_ends(list(self.places()), in_line)
+            return
+        for head in self.heads():
+            if self.tile.vectors:
+                yield from _from_both_ends(list(self.places_in(head)), in_line)
+            else:
+                yield from self._loop_from_both_ends(head, in_line)
+
+    def _loop_from_both_ends(self, head: Any, in_line: int) -> Iterator[Place]:
+        vectors = self.tile.vectors_in(self.extent.width)
+        half = vectors // (2 * in_line) * in_line
+        for front in loop(0, half, in_line):
+            yield from (self._place(head, front + step) for step in range(in_line))
+            yield from (self._place(head, vectors - front - step) for step in range(in_line, 1, -1))
+            yield self._place_within(head, vectors - front - 1)
+        for number in loop(half, vectors - half):
+            yield self._place_within(head, number)
+
+    def total(self, value: Value) -> Value:
+        return value
+
+    def is_leader(self) -> Value:
+        return constant(True, BOOL)
+
+
+def _from_both_ends(places: list[Place], run: int) -> list[Place]:
+    if len(places) < 2 * run:
+        return places
+    return places[:run] + places[-run:] + _from_both_ends(places[run:-run], run)
