@@ -333,12 +333,13 @@ def test_a_stream_beyond_the_cache_has_the_same_bits_under_every_tuning(tune, wi
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
-def test_a_sort_that_is_partitioned_for_its_many_groups(monkeypatch, tune, graph):
+@pytest.mark.parametrize("tuning", [DEFAULT, SKYLAKE], ids=["default", "skylake"])
+def test_a_sort_that_is_partitioned_for_its_many_groups(monkeypatch, tune, tuning, graph):
     """On both sides of each threshold, and again when the calls are replayed."""
-    tune(SKYLAKE)
+    tune(tuning)
     partitions, partition = [], sorting.Partition
     monkeypatch.setattr(host.sorting, "Partition", lambda *fields: partitions.append(fields) or partition(*fields))
-    many, enough = SKYLAKE.partitions_from, host.WORTH_THREADS
+    many, enough = tuning.partitions_from, host.WORTH_THREADS
     for edges, size in [(enough, many - 1), (enough - 1, many), (enough, many), (70_000, 9 * many)] * 3:
         index = GRAPHS[graph](edges, size)
         groups = so.Groups(index, size)

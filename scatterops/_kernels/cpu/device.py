@@ -111,8 +111,7 @@ def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Ti
 
 
 def _is_worth_partitioning(edges: int, groups: int) -> bool:
-    crowded = tuning().partitions_from
-    return edges >= WORTH_PARTITIONING or (crowded is not None and edges >= WORTH_THREADS and groups >= crowded)
+    return edges >= WORTH_PARTITIONING or (edges >= WORTH_THREADS and groups >= tuning().partitions_from)
 
 
 def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:

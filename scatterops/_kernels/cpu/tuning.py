@@ -23,7 +23,7 @@ class Tuning(NamedTuple):
 
     # The index itself
     index_bytes_ahead: int | None = None  # for a processor that loses track of a stream among scattered accesses
-    partitions_from: int | None = 1 << 18  # groups whose cursors overflow L2
+    partitions_from: int = 1 << 18  # groups whose cursors overflow L2
 
 
 DEFAULT = Tuning()
@@ -35,7 +35,6 @@ ZEN3 = Tuning(
     reach=1,
     overruns_rows=False,
     finds_pages=True,
-    partitions_from=None,
 )
 SKYLAKE = Tuning(
     bytes_ahead_to_decode=4096,
