@@ -10,6 +10,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later by DDP, it would keep the process group alive and could abort the exit.
 
 import scatterops
 import scatterops.distributed

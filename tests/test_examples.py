@@ -51,3 +51,22 @@ def test_sharded_graph_under_torchrun(tmp_path):
     ]
     torchrun = f"from torch.distributed.run import main; main({arguments!r})"
     assert "2 ranks and one process differ by" in run_python(torchrun, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
+
+
+def test_sharded_graph_frees_its_process_group(tmp_path):
+    """The threads of a group that is still alive at exit abort the process, though only now and then."""
+    pytest.importorskip("torch")
+    program = f"""
+        import runpy, sys, weakref
+        import torch.distributed as dist
+
+        def destroy_and_look(destroy=dist.destroy_process_group):
+            group = weakref.ref(dist.group.WORLD)
+            destroy()
+            print("freed:", group() is None)
+
+        dist.destroy_process_group = destroy_and_look
+        sys.argv[1:] = [{(tmp_path / "ranks").as_uri()!r}]
+        runpy.run_path({str(EXAMPLES / "sharded_graph.py")!r})
+    """
+    assert "freed: True" in run_python(program, RANK=0, WORLD_SIZE=1)
