@@ -26,6 +26,7 @@ def call_every_kernel():
     so.scatter_median(x[:, 0], graph.targets)
     so.propagate(x[:300].astype(E4M3), graph, x[:, 0])
     so.edge_dot(x[:300], x[:300], graph)
+    so.propagate(x[:300].astype(BFLOAT16), graph, x[:, 0].astype(BFLOAT16))
 
 
 def launches_on_cuda(monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import device, replay
+from scatterops._kernels.cpu import replay, tiling
 from scatterops._kernels.unknowns import Script
 
 from .libraries import E4M3
@@ -56,7 +56,7 @@ def test_one_plan_serves_batches_of_changing_length(monkeypatch):
 def test_a_plan_may_be_the_first_to_meet_a_width():
     """The empty call launches nothing, so the next one is planned before any tile of its width is known."""
     replay._plans_for.cache_clear()
-    device._tile_of.cache_clear()
+    tiling._tile.cache_clear()
     for rows in (0, 5, 7, 7):
         codes, scale = so.quantize(np.full((rows, 11), 896, np.float32), E4M3, per_row=True)
         assert (codes.astype(float) == 448).all() and scale.tolist() == [2] * rows

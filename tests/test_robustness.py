@@ -211,7 +211,7 @@ def test_no_call_takes_a_reference_that_it_does_not_own():
 DIGEST = """
 import hashlib, numpy as np, scatterops as so
 from tests.graphs import hub
-from tests.libraries import E4M3
+from tests.libraries import BFLOAT16, E4M3
 rng, index = np.random.default_rng(0), hub(150_000, 2000)
 src, edges = rng.standard_normal((150_000, 24)).astype(np.float32), np.stack([index[::-1], index])
 halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 8)[[*range(3969), *range(4096, 8064)]]
@@ -226,6 +226,8 @@ results = [
     so.propagate(src.reshape(-1, 100)[:2000].astype(E4M3), edges, src[:, 0]),
     so.propagate(src.reshape(-1, 300)[:2000], edges, src[:, 0]),
     so.edge_dot(src[:2000], src[:2000], edges),
+    so.propagate(rounded := src.reshape(-1, 100)[:2000].astype(BFLOAT16), edges, src[:, 0].astype(BFLOAT16)),
+    so.edge_dot(rounded, rounded, edges),
     so.scatter_sum(halves, np.arange(len(halves)) // 2, 0),
 ]
 print([hashlib.sha256(np.nan_to_num(result).tobytes()).hexdigest() for result in results])

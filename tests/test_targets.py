@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from scatterops._kernels.cpu import compiler, device
+from scatterops._kernels.cpu import compiler, device, tiling
 
 from .specialisations import call_every_kernel, launches_on_cuda, stop_replaying
 
@@ -23,8 +23,7 @@ from .specialisations import call_every_kernel, launches_on_cuda, stop_replaying
 def test_the_cpu_kernels_build_for(monkeypatch, triple, cpu, features, instruction):
     launches, compiled = set(), device.compiled
     monkeypatch.setattr(device, "compiled", lambda *key: (launches.add(key), compiled(*key))[1])
-    monkeypatch.setattr(device, "vector_bytes", lambda: 64 if "avx512" in features else 32)
-    monkeypatch.setattr(device, "_tile_of", device._tile_of.__wrapped__)
+    monkeypatch.setattr(tiling, "vector_bytes", lambda: 64 if "avx512" in features else 32)
     stop_replaying(monkeypatch)
     call_every_kernel()
     module = ir.Module()

@@ -16,7 +16,7 @@ from .formats import ITEM_SIZE
 from .indexing import KeyRows
 from .messages import Message
 from .reductions import Reduction, Segments
-from .tables import EDGE, FEATURE, HEAD, Table
+from .tables import EDGE, FEATURE, Table
 from .target import Extent, Tile
 
 Allocate = Callable[[Shape, str, int], Buffer]  # from a shape, a format and a device's ordinal
@@ -119,8 +119,8 @@ class Device(abc.ABC):
         """Whether `reduce_unsorted` would take keys of several rows. Otherwise it gets none."""
         return False
 
-    def dot_lanes(self, work: str) -> int:
-        return 16
+    def tile_for_edges(self, message: Message, out: Table, extent: Extent, cost: int) -> Tile:
+        return self.tile(extent, [*message.tables, out], message.work, cost)
 
     def empty(self, shape: Shape, format: str) -> Buffer:
         buffer = self.allocate(shape, format, self.ordinal)
@@ -180,7 +180,6 @@ class Device(abc.ABC):
         absent: float = 0.0,
         key_rows: KeyRows | None = None,
     ) -> None:
-        most_lanes = self.dot_lanes(message.work) if out.per == HEAD else 16
-        tile = self.tile(extent, [*message.tables, out], message.work, 4, most_lanes)
+        tile = self.tile_for_edges(message, out, extent, cost=4)
         arguments = message, out, keys, sources, extent, tile, check, absent, key_rows
         self.launch_rows(map_edges, extent.edges, extent, tile, *arguments)

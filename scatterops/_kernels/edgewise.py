@@ -60,7 +60,7 @@ def _write_sums(message: Message, out: Table, row: Row, edge: Edge, tile: Tile, 
     for head in row.heads():
         sums = Variable(constant(0, message.work, tile.lanes))
         for place in ahead.during(row.places_in(head, is_hot=True)):
-            sums.add(select(place.fresh(), message.value(place, edge), 0))
+            sums.set(select(place.fresh(), message.added_to(sums.get(), place, edge), sums.get()))
         total = row.total(sums.get().fold(operator.add))
         with when(row.is_leader()):
             out.store(Place(row.batch, head, 0, 1, 0), edge.id, total)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .target import target
-from .values import BITS, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Value, clamp, minimum, select
+from .values import BITS, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Value, clamp, concatenate, minimum, select
 
 FP8_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 FLOATS = frozenset({F64, F32, "bfloat16", "float16", *FP8_LARGEST})
@@ -21,9 +21,10 @@ class Format(NamedTuple):
 
 
 def _to_bfloat16(value: Value) -> Value:
+    """In the low half of 32 bits."""
     single = value.to(F32)
     bits = single.view(U32)
-    return select(single.is_nan(), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(U16)
+    return select(single.is_nan(), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
 
 
 def round_to_small_float(value: Value, exponent_bits: int, fraction_bits: int, overflow: int) -> Value:
@@ -42,8 +43,8 @@ def round_to_small_float(value: Value, exponent_bits: int, fraction_bits: int, o
 
 def _from_e4m3(bits: Value) -> Value:
     """Reads it as the float16 of a 256th of its value, with the top exponent bit set only for NaN."""
-    half = (bits.view(I8).to(I16).view(U16) << 7) & 0xBF80
-    return target().from_half(half | ((half + 0x80) & 0x4000)) * 256
+    half = bits.view(I8).to(I16).view(U16) << 7  # That bit is a copy of the sign, which only NaN's carry flips.
+    return target().from_half(half ^ ((half + 0x80) & 0x4000)) * 256
 
 
 def _to_fp8(name: str, exponent_bits: int) -> Callable[[Value], Value]:
@@ -62,12 +63,27 @@ def _native(kind: str) -> Format:
 FORMATS = {
     **{kind: _native(kind) for kind in (F32, F64, *INTEGERS)},
     "bool": Format(U8, lambda bits: (bits != 0).to(U8), lambda value: (value != 0).to(U8)),
-    "bfloat16": Format(U16, lambda bits: (bits.to(U32) << 16).view(F32), _to_bfloat16),
+    "bfloat16": Format(U16, lambda bits: (bits.to(U32) << 16).view(F32), lambda value: _to_bfloat16(value).to(U16)),
     "float16": Format(U16, lambda bits: target().from_half(bits), lambda value: target().to_half(value.to(F32))),
     "float8_e4m3fn": Format(U8, _from_e4m3, _to_fp8("float8_e4m3fn", 4)),
     "float8_e5m2": Format(U8, lambda bits: target().from_half(bits.to(U16) << 8), _to_fp8("float8_e5m2", 5)),
 }
 ITEM_SIZE = {name: BITS[entry.stored] // 8 for name, entry in FORMATS.items()} | {"complex64": 8, "complex128": 16}
+
+
+def decode_pairs(name: str, bits: Value) -> Value:
+    """The even lanes, and then the odd ones. A bfloat16 is the top half of a float32, so neither leaves its word."""
+    if name != "bfloat16":
+        return FORMATS[name].decode(bits).evens_first()
+    pairs = bits.view(U32)
+    return concatenate([(pairs << 16).view(F32), (pairs & 0xFFFF0000).view(F32)])
+
+
+def encode_pairs(name: str, value: Value) -> Value:
+    if name != "bfloat16":
+        return FORMATS[name].encode(value).interleaved()
+    evens, odds = map(_to_bfloat16, value.halves())
+    return (evens | odds << 16).view(U16)
 
 
 def work_kind(name: str) -> str:

@@ -66,12 +66,27 @@ class Message(NamedTuple):
     def tables(self) -> list[Table]:
         return self.operands if self.winners is None else [*self.operands, self.winners]
 
-    def value(self, place: Place, edge: Edge, fetched: Sequence[Value | None] = ()) -> Value:
-        """`fetched` has the bits of those tables that the kernel has loaded already."""
-        values = [
+    @property
+    def is_exact_product(self) -> bool:
+        """float32 has room for all the digits of two 16-bit floats."""
+        are_halves = [table.format in ("bfloat16", "float16") for table in self.tables]
+        return self.formula == "product" and are_halves == [True, True]
+
+    def _read(self, place: Place, edge: Edge, fetched: Sequence[Value | None]) -> list[Value]:
+        return [
             table.load(place, edge.row_of(table)) if bits is None else table.decode(bits)
             for table, bits in zip(self.tables, fetched or [None] * len(self.tables), strict=True)
         ]
+
+    def added_to(self, total: Value, place: Place, edge: Edge, fetched: Sequence[Value | None] = ()) -> Value:
+        if not self.is_exact_product:
+            return total + self.value(place, edge, fetched)
+        features, factor = (value.to(self.work) for value in self._read(place, edge, fetched))
+        return target().multiply_add(features, factor, total)
+
+    def value(self, place: Place, edge: Edge, fetched: Sequence[Value | None] = ()) -> Value:
+        """`fetched` has the bits of those tables that the kernel has loaded already."""
+        values = self._read(place, edge, fetched)
         result = FORMULAS[self.formula](*(value.to(self.work) for value in values[: len(self.operands)]))
         if self.winners is not None:
             result = select(values[-1] == edge.id.to(values[-1].kind), result, 0)

@@ -36,6 +36,8 @@ class Reduction(NamedTuple):
         return tuple(constant(number, kind, lanes) for number, kind in fields)
 
     def step(self, state: State, place: Place, edge: Edge, fetched: Any = ()) -> State:
+        if self.reducer in ("sum", "mean"):
+            return (self.message.added_to(state[0], place, edge, fetched),)
         return REDUCERS[self.reducer].step(state, self.message.value(place, edge, fetched), edge.id)
 
     def merge(self, left: State, right: State) -> State:

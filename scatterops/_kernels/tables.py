@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .formats import FORMATS, ITEM_SIZE
+from .formats import FORMATS, ITEM_SIZE, decode_pairs, encode_pairs
 from .target import Place, target
 from .values import I64, Value, as_value, vector
 
@@ -48,6 +48,9 @@ class Table:
         address = self.address + column * ITEM_SIZE[self.format]
         return Table(address, self.batch_stride, self.row_stride, self.format, self.role, self.per)
 
+    def batch(self, number: Value) -> Table:
+        return Table(self.address + number * self.batch_stride, 0, self.row_stride, self.format, self.role, self.per)
+
     def address_of(self, place: Place, row: Any) -> Value:
         column = {FEATURE: place.column, HEAD: place.head, ROW: 0}[self.per]
         return self.address + place.batch * self.batch_stride + column * ITEM_SIZE[self.format] + row * self.row_stride
@@ -67,11 +70,14 @@ class Table:
         return FORMATS[self.format].decode(bits)
 
     def load(self, place: Place, row: Any) -> Value:
-        return self.decode(self.fetch(place, row))
+        bits = self.fetch(place, row)
+        return decode_pairs(self.format, bits) if place.is_paired and bits.lanes > 1 else self.decode(bits)
 
     def store(self, place: Place, row: Any, value: Value) -> None:
         lanes = place.lanes if self.per == FEATURE else 1
-        target().store(self.address_of(place, row), FORMATS[self.format].encode(value).spread(lanes))
+        is_paired = place.is_paired and value.lanes > 1
+        bits = encode_pairs(self.format, value) if is_paired else FORMATS[self.format].encode(value)
+        target().store(self.address_of(place, row), bits.spread(lanes))
 
     def __getitem__(self, row: Any) -> Value:
         """An entry of a 1-D table of integers, as int64."""

@@ -29,6 +29,7 @@ class Tile(NamedTuple):
     heads: int = 0  # heads, where their loop is unrolled
     vectors: int = 0  # vectors in a head, where their loop is unrolled
     team: int = 1  # CUDA threads that share a row
+    is_paired: bool = False  # as in `Place`
 
     def vectors_in(self, width: Any) -> Any:
         return self.vectors or (width + (self.lanes - 1)) // self.lanes
@@ -43,9 +44,11 @@ class Place(NamedTuple):
     lanes: int
     slot: Any  # the vector's number in the row
     repeated: Any = 0  # leading lanes that the previous vector also covers
+    is_paired: bool = False  # In registers the even columns come first, and then the odd ones.
 
     def fresh(self) -> Value:
-        return lane_numbers(self.lanes) >= as_value(self.repeated, I32)
+        columns = lane_numbers(self.lanes)
+        return (columns.evens_first() if self.is_paired else columns) >= as_value(self.repeated, I32)
 
 
 FIRST_COLUMN = Place(batch=0, head=0, column=0, lanes=1, slot=0)
@@ -135,6 +138,10 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def math(self, name: str, value: Value) -> Value:
         """C's `log` or `sqrt`."""
+
+    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        """For a product that is exact, and so gives the same sum whether or not it is fused."""
+        return total + a * b
 
     @abc.abstractmethod
     def rounded_product(self, a: Value, b: Value) -> Value:

@@ -143,6 +143,13 @@ class Value:
         middle = self.lanes // 2
         return self.shuffle(range(middle)), self.shuffle(range(middle, self.lanes))
 
+    def evens_first(self) -> Value:
+        return self.shuffle([*range(0, self.lanes, 2), *range(1, self.lanes, 2)])
+
+    def interleaved(self) -> Value:
+        """Undoes `evens_first`."""
+        return self.shuffle([lane // 2 + lane % 2 * (self.lanes // 2) for lane in range(self.lanes)])
+
     def fold(self, operation: Callable[[Value, Value], Value]) -> Value:
         """Combines the lanes into one, half against half."""
         return self if self.lanes == 1 else operation(*self.halves()).fold(operation)

@@ -127,5 +127,7 @@ class Accumulator:
                 state = self[place]
                 for edge, fetched in zip(edges, factors, strict=True):
                     state = self.reduction.step(state, place, edge, fetched)
-                is_crowded = len(self.registers) * len(state) * place.lanes > SHORT_ROW
-                self[place] = tuple(map(host().in_order, state)) if is_crowded else state
+                if len(self.registers) * len(state) * place.lanes > SHORT_ROW:
+                    for field in state:
+                        host().settle(field)
+                self[place] = state

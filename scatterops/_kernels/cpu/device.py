@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
-import operator
 import struct
 import sys
 from collections.abc import Callable, Sequence
@@ -17,18 +16,19 @@ from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Device, Kernel
 from ..faults import raise_fault
-from ..formats import FP8_LARGEST, ITEM_SIZE
+from ..formats import ITEM_SIZE
 from ..indexing import KeyRows
 from ..merge_path import Chunks
+from ..messages import Message
 from ..reducers import REDUCERS
 from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
-from . import panels, sorting, threads, unsorted
+from . import panels, sorting, threads, tiling, unsorted
 from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
-from .compiler import Compiled, compiled, tuning, vector_bytes
+from .compiler import Compiled, compiled, tuning
 from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 from .winners import write_to_winners
@@ -36,7 +36,6 @@ from .winners import write_to_winners
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
 WORTH_THREADS = 2 * ITEMS_FOR_A_THREAD
 CLAIMS_FOR_A_THREAD = 3
-UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
 ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a merge.
@@ -73,32 +72,16 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-def _tile(extent: Extent, work: str, cost: int, most_lanes: int, is_fp8: bool = False) -> Tile:
-    """A tile is compiled in, so a plan holds only for this very width."""
-    return _tile_of(operator.index(extent.heads), operator.index(extent.width), work, cost, most_lanes, is_fp8)
-
-
-@functools.lru_cache(maxsize=1024)
-def _tile_of(heads: int, width: int, work: str, cost: int, most_lanes: int, is_fp8: bool) -> Tile:
-    """FP8 is decoded as 16-bit numbers, of which a register holds twice as many."""
-    in_register = vector_bytes() // ITEM_SIZE[work]
-    lanes = min(most_lanes, in_register << is_fp8, 1 << (max(width, 1).bit_length() - 1))
-    vectors = -(-width // lanes)
-    budget = max(min(UNROLLED_COST // cost, UNROLLED_VECTORS) >> (lanes > in_register), 1)
-    if heads * vectors <= budget:
-        return Tile(lanes, heads, vectors)
-    return Tile(lanes, int(heads == 1), vectors if vectors <= budget else 0)
-
-
 def _is_float_stream(reduction: Reduction, segments: Segments) -> bool:
     is_in_order = segments.order is None and all(table.role == EDGE for table in reduction.message.tables)
     return is_in_order and reduction.message.work in (F32, F64)
 
 
 def _may_braid(reduction: Reduction, segments: Segments, tile: Tile) -> bool:
-    """A braid keeps its states in scratch, which costs too much beside decoding or short rows."""
+    """A braid keeps its states in scratch, which costs too much beside short rows, or any decoding but of pairs."""
     item = ITEM_SIZE[reduction.message.tables[0].format]
-    is_wide = item >= 4 and tile.heads == 1 and not 0 < tile.vectors * tile.lanes * item < BRAIDED_ROW
+    shortest = BRAIDED_ROW << tile.is_paired
+    is_wide = (item >= 4 or tile.is_paired) and tile.heads == 1 and not 0 < tile.vectors * tile.lanes * item < shortest
     return is_wide and REDUCERS[reduction.reducer].cost == 1 and _is_float_stream(reduction, segments)
 
 
@@ -165,7 +148,10 @@ class HostDevice(Device):
         return address
 
     def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
-        return _tile(extent, work, cost, most_lanes)
+        return tiling.plain(extent, work, cost, most_lanes)
+
+    def tile_for_edges(self, message: Message, out: Table, extent: Extent, cost: int) -> Tile:
+        return tiling.for_edges(message, out, extent, cost)
 
     def divides_by_group(self, extent: Extent, format: str) -> bool:
         return extent.width <= NARROW or (ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges)
@@ -182,10 +168,6 @@ class HostDevice(Device):
 
     def takes_key_rows(self, width: int, reducer: str) -> bool:
         return width <= NARROW and reducer in NARROW_REDUCERS
-
-    def dot_lanes(self, work: str) -> int:
-        """A dot product's order of sums follows the lanes, so every CPU uses the same ones."""
-        return 32 // ITEM_SIZE[work]
 
     def _is_worth_braiding(self, extent: Extent, format: str, chunks: int) -> bool:
         """Short groups would interrupt it too often."""
@@ -208,8 +190,7 @@ class HostDevice(Device):
 
     def _reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool, whole_row: int) -> None:
         """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a panel."""
-        message, cost = reduction.message, REDUCERS[reduction.reducer].cost
-        tile = _tile(extent, message.work, cost, 16, message.operands[0].format in FP8_LARGEST)
+        message, tile = reduction.message, tiling.for_reduction(reduction, extent)
         items = extent.edges + extent.groups
         across = _column_tile(reduction, segments, extent)
         count, length = _cut(items, whole_row, across is not None)
@@ -237,7 +218,7 @@ class HostDevice(Device):
             message = message._replace(work=F64)
             reduction = Reduction(message, *reduction[1:])
         reducer = REDUCERS[reduction.reducer]
-        tile = _tile(extent, message.work, 4 * reducer.cost, 16)
+        tile = tiling.plain(extent, message.work, 4 * reducer.cost)
         # Each slice costs a pass over the groups, so it must have several edges for each.
         # A small call has no share, and saying so spares its replay the arithmetic.
         shares = 0 if is_small else extent.edges // max(extent.groups, WORTH_THREADS) // extent.batches
@@ -263,8 +244,10 @@ class HostDevice(Device):
         slices = 1
         if edges >= max(WORTH_THREADS, buckets):
             slices = min(self.thread_count(), 2 * edges // buckets, edges // ITEMS_FOR_A_THREAD)
-        scratch = self.column(slices * (buckets + sorting.CURSOR_GAP), order.format), self.column(slices, I64)
-        arguments = keys, offsets, order, sorting.Counting(edges, groups, slices, *scratch), partition, check
+        slice_bytes = (buckets + sorting.CURSOR_GAP) * ITEM_SIZE[order.format]
+        cursors = Table(self.scratch(slices * slice_bytes), slice_bytes, ITEM_SIZE[order.format], order.format)
+        counting = sorting.Counting(edges, groups, slices, cursors, self.column(slices, I64))
+        arguments = keys, offsets, order, counting, partition, check
         self.launch(sorting.counting_sort, edges if slices > 1 else 0, *arguments)
 
     def largest(self, index: Buffer) -> int:

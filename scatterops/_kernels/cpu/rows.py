@@ -24,7 +24,8 @@ class HostRow(Row):
         lanes, width = self.tile.lanes, self.extent.width
         repeated = 0 if column is None or lanes == 1 else number * lanes - column
         slot = head * self.tile.vectors_in(width) + number
-        return Place(self.batch, head, head * width + (number * lanes - repeated), lanes, slot, repeated)
+        first = head * width + (number * lanes - repeated)
+        return Place(self.batch, head, first, lanes, slot, repeated, self.tile.is_paired)
 
     def _place_within(self, head: Any, number: Value) -> Place:
         """For a vector that may be the head's last."""

@@ -63,7 +63,7 @@ class Counting(NamedTuple):
     edges: Any
     groups: Any
     slices: Any
-    cursors: Table  # for each slice and bucket
+    cursors: Table  # a batch for each slice, and a row for each bucket
     totals: Table  # for each slice
 
 
@@ -91,7 +91,6 @@ def counting_sort(
     edges, groups, slices, cursors, totals = counting
     shift, starts, moved = partition or (0, offsets, order)
     buckets = (groups >> shift) + 1
-    stride = buckets + CURSOR_GAP
     prefetched = select(edges > CACHED_ORDER, edges - EDGES_AHEAD, 0)
 
     def group_of(key: Value) -> Value:
@@ -102,18 +101,18 @@ def counting_sort(
         return count * part // slices, count * (part + 1) // slices
 
     for part in host().each(slices):
-        for bucket in unrolled(part * stride, part * stride + buckets, 8):
-            cursors[bucket] = 0
+        for bucket in unrolled(0, buckets, 8):
+            cursors.batch(part)[bucket] = 0
         for run in runs(*share(edges, part), TOGETHER):
             host().follow(keys, run[0])
             found = [group_of(check_key(keys, edge, groups) if check else keys[edge]) for edge in run]
-            _advance(cursors, [part * stride + (group >> shift) for group in found], 1)
+            _advance(cursors.batch(part), [group >> shift for group in found], 1)
 
     for block in host().each(slices):
         total = Variable(0)
         for part in loop(0, slices):
             for bucket in loop(*share(buckets, block)):
-                total.add(cursors[part * stride + bucket])
+                total.add(cursors.batch(part)[bucket])
         totals[block] = total.get()
 
     for block in host().each(slices):
@@ -123,8 +122,8 @@ def counting_sort(
         for bucket in loop(*share(buckets, block)):
             starts[bucket] = position.get()
             for part in loop(0, slices):
-                count = cursors[part * stride + bucket]
-                cursors[part * stride + bucket] = position.get()
+                count = cursors.batch(part)[bucket]
+                cursors.batch(part)[bucket] = position.get()
                 position.add(count)
 
     for part in host().each(slices):
@@ -132,13 +131,13 @@ def counting_sort(
             if not partition:
                 with when(run[-1] < prefetched):
                     for edge in run:
-                        cursor = cursors[part * stride + group_of(keys[edge + EDGES_AHEAD])]
+                        cursor = cursors.batch(part)[group_of(keys[edge + EDGES_AHEAD])]
                         host().prefetch(order.address + cursor * order.row_stride)
             host().follow(keys, run[0])
             found = [group_of(keys[edge]) for edge in run]
-            slots = _advance(cursors, [part * stride + (group >> shift) for group in found], 1)
+            slots = _advance(cursors.batch(part), [group >> shift for group in found], 1)
             for edge, group, slot in zip(run, found, slots, strict=True):
-                slot = select(slot < edges, slot, 0)  # Another thread may change the index between the passes.
+                slot = minimum(slot, edges - 1)  # Another thread may change the index between the passes.
                 moved[slot] = edge << shift | group & ((1 << shift) - 1) if partition else edge
                 if partition:
                     host().prefetch(moved.address + slot * moved.row_stride + CACHE_LINE, level=1)

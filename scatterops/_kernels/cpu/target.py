@@ -31,7 +31,6 @@ from ..values import (
     as_value,
     builder,
     call,
-    concatenate,
     constant,
     ir_type,
     maximum,
@@ -86,7 +85,7 @@ class HostTarget(Target):
 
     def store(self, address: Value, value: Value) -> None:
         if isinstance(value.node, ir.SelectInstr):
-            value = self.in_order(value)  # Or LLVM makes it a masked store, which takes five times as long on AMD.
+            self.settle(value)  # Or LLVM makes it a masked store, which takes five times as long on AMD.
         builder().store(value.node, _pointer(address, value.node.type), align=1)
 
     def local(self, count: int) -> Table:
@@ -105,15 +104,17 @@ class HostTarget(Target):
         if ahead := self.tuning.index_bytes_ahead:
             self.prefetch(table.address_of(FIRST_COLUMN._replace(batch=batch), row) + ahead, level=1)
 
-    def in_order(self, value: Value) -> Value:
+    def settle(self, value: Value) -> None:
         """Computes a vector before any later load. LLVM would load a whole row first, and spill its 16 registers."""
         bits = value.lanes * BITS[value.kind]
         if not self.has_avx2_registers or bits < 128:
-            return value
+            return
         if bits > 256:
-            return concatenate([self.in_order(half) for half in value.halves()])
-        signature = ir.FunctionType(value.node.type, [value.node.type])
-        return Value(builder().asm(signature, "", "=x,0,~{memory}", [value.node], side_effect=True), value.kind)
+            for half in value.halves():
+                self.settle(half)
+        else:
+            signature = ir.FunctionType(ir.VoidType(), [value.node.type])
+            builder().asm(signature, "", "x,~{memory}", [value.node], side_effect=True)
 
     def ranges(self, count: Any, most: Any = None) -> Iterator[tuple[Value, Value]]:
         """A phase: the ranges of 0..count that this thread claims. After a fault, later phases do nothing."""
@@ -216,11 +217,18 @@ class HostTarget(Target):
         return select(value < -87.5, 0, series * scale)
 
     def math(self, name: str, value: Value) -> Value:
-        suffix = f"f{BITS[value.kind]}" if value.lanes == 1 else f"v{value.lanes}f{BITS[value.kind]}"
-        return call(f"llvm.{name}.{suffix}", value.kind, value, lanes=value.lanes)
+        return _intrinsic(name, value)
+
+    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        return _intrinsic("fmuladd", a.spread(total.lanes), b.spread(total.lanes), total)
 
     def rounded_product(self, a: Value, b: Value) -> Value:
         return a * b
+
+
+def _intrinsic(name: str, value: Value, *others: Value) -> Value:
+    suffix = f"f{BITS[value.kind]}" if value.lanes == 1 else f"v{value.lanes}f{BITS[value.kind]}"
+    return call(f"llvm.{name}.{suffix}", value.kind, value, *others, lanes=value.lanes)
 
 
 def _half_type(lanes: int) -> ir.Type:

@@ -1,0 +1,67 @@
+"""Chooses the vectors that cover a row on the CPU, and how many of them are unrolled."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from ..formats import FP8_LARGEST, ITEM_SIZE
+from ..messages import Message
+from ..reducers import REDUCERS
+from ..reductions import Reduction
+from ..tables import FEATURE, HEAD, Table
+from ..target import Extent, Tile
+from ..values import F32
+from .compiler import vector_bytes
+
+UNROLLED_COST, UNROLLED_VECTORS = 32, 16
+MOST_LANES = 16
+DOT_BYTES = 32  # A dot product's order of sums follows the lanes, so every CPU uses the same ones.
+PLAIN, FP8, PAIRS = "plain", "fp8", "pairs"  # how numbers are decoded
+
+
+def plain(extent: Extent, work: str, cost: int, most_lanes: int = MOST_LANES) -> Tile:
+    return _tile(*_row(extent), work, cost, most_lanes, vector_bytes(), PLAIN)
+
+
+def for_reduction(reduction: Reduction, extent: Extent) -> Tile:
+    message = reduction.message
+    decoding = FP8 if message.operands[0].format in FP8_LARGEST else _decoding(message.tables)
+    if decoding == PAIRS and len(reduction.outputs) > 1:  # An arg's masks over two registers take twice as long.
+        decoding = PLAIN
+    return _tile(*_row(extent), message.work, REDUCERS[reduction.reducer].cost, MOST_LANES, vector_bytes(), decoding)
+
+
+def for_edges(message: Message, out: Table, extent: Extent, cost: int) -> Tile:
+    register_bytes = DOT_BYTES if out.per == HEAD else vector_bytes()
+    return _tile(*_row(extent), message.work, cost, MOST_LANES, register_bytes, _decoding([*message.tables, out]))
+
+
+def _row(extent: Extent) -> tuple[int, int]:
+    """A tile is compiled in, so a plan holds only for this very width."""
+    return operator.index(extent.heads), operator.index(extent.width)
+
+
+def _decoding(tables: Sequence[Table]) -> str:
+    """Any other format would have to be shuffled into the order of the pairs."""
+    return PAIRS if all(table.format == "bfloat16" for table in tables if table.per == FEATURE) else PLAIN
+
+
+def _suits_pairs(width: int, lanes: int) -> bool:
+    """An odd number of registers is rounded up, which a short row does not win back."""
+    registers = -(-width // lanes)
+    return width >= 2 * lanes and (registers % 2 == 0 or registers > 8)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int, register_bytes: int, decoding: str) -> Tile:
+    """FP8 and pairs are decoded as 16-bit numbers, of which a register holds twice as many."""
+    in_register = register_bytes // ITEM_SIZE[work]
+    is_paired = decoding == PAIRS and work == F32 and 2 * in_register <= most_lanes and _suits_pairs(width, in_register)
+    lanes = min(most_lanes, in_register << (is_paired or decoding == FP8), 1 << (max(width, 1).bit_length() - 1))
+    vectors = -(-width // lanes)
+    budget = max(min(UNROLLED_COST // cost, UNROLLED_VECTORS) >> (lanes > in_register), 1)
+    if heads * vectors <= budget:
+        return Tile(lanes, heads, vectors, is_paired=is_paired)
+    return Tile(lanes, int(heads == 1), vectors if vectors <= budget else 0, is_paired=is_paired)
