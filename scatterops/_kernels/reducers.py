@@ -18,6 +18,7 @@ NO_EDGE = -1
 class Reducer:
     cost = 1  # how many vector registers a step is worth, which limits unrolling
     needs_count = False
+    is_sum = False  # whether the state is one total, to which a step adds its value
 
     def identity(self, work: str, position: str) -> list[tuple[float, str]]:
         """The number and the kind of each field of the state of no edges."""
@@ -32,6 +33,10 @@ class Reducer:
     def finish(self, state: State, count: Value, start: Value | None, edges: Value) -> State:
         """The outputs. `start` is what `out` held, when that joins the reduction."""
         return state if start is None else self.merge((start,), state)
+
+
+class Sum(Reducer):
+    is_sum = True
 
 
 class Product(Reducer):
@@ -70,7 +75,7 @@ class Count(Reducer):
         return (count,)
 
 
-class Mean(Reducer):
+class Mean(Sum):
     needs_count = True
 
     def finish(self, state: State, count: Value, start: Value | None, edges: Value) -> State:
@@ -239,7 +244,7 @@ class SpreadSlope(Spread):
 
 _SPREADS = {"var": (False, True), "std": (True, True), "biased_var": (False, False), "biased_std": (True, False)}
 REDUCERS: dict[str, Reducer] = {
-    "sum": Reducer(),
+    "sum": Sum(),
     "mul": Product(),
     "mul_slope": ProductOfNonzeros(),
     "count": Count(),

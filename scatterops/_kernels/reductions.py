@@ -36,9 +36,10 @@ class Reduction(NamedTuple):
         return tuple(constant(number, kind, lanes) for number, kind in fields)
 
     def step(self, state: State, place: Place, edge: Edge, fetched: Any = ()) -> State:
-        if self.reducer in ("sum", "mean"):
+        reducer = REDUCERS[self.reducer]
+        if reducer.is_sum:
             return (self.message.added_to(state[0], place, edge, fetched),)
-        return REDUCERS[self.reducer].step(state, self.message.value(place, edge, fetched), edge.id)
+        return reducer.step(state, self.message.value(place, edge, fetched), edge.id)
 
     def merge(self, left: State, right: State) -> State:
         return REDUCERS[self.reducer].merge(left, right)

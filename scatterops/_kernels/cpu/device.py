@@ -213,11 +213,10 @@ class HostDevice(Device):
         is_small = (extent.edges + extent.groups) * extent.width <= ITEMS_FOR_A_THREAD
         if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= NARROW or is_small):
             return False
-        message = reduction.message
-        if message.work == F32 and reduction.reducer in ("sum", "mean"):  # A long float32 sum would stall.
+        message, reducer = reduction.message, REDUCERS[reduction.reducer]
+        if message.work == F32 and reducer.is_sum:  # A long float32 sum would stall.
             message = message._replace(work=F64)
             reduction = Reduction(message, *reduction[1:])
-        reducer = REDUCERS[reduction.reducer]
         tile = tiling.plain(extent, message.work, 4 * reducer.cost)
         # Each slice costs a pass over the groups, so it must have several edges for each.
         # A small call has no share, and saying so spares its replay the arithmetic.

@@ -159,7 +159,7 @@ class CudaDevice(Device):
         self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool, key_rows: KeyRows | None
     ) -> bool:
         reducer, work = reduction.reducer, reduction.message.work
-        if reducer == "count" or (reducer in ("sum", "mean") and is_float(work) and not (stable or self.reproducible)):
+        if reducer == "count" or (REDUCERS[reducer].is_sum and is_float(work) and not (stable or self.reproducible)):
             self._add_atomically(reduction, keys, extent, check)
             return True
         if (
