@@ -15,10 +15,10 @@ WIDTHS = [16, 27, 64, 67, 131, 270]  # unrolled and in a loop, with a last vecto
 
 
 @pytest.fixture(autouse=True)
-def tiles(monkeypatch):
-    """Every processor pairs as AVX2 does."""
+def tiles(monkeypatch, request):
+    """Every processor pairs as AVX2 does, unless a test names the bytes in a register."""
     chosen, choose = [], tiling._tile
-    monkeypatch.setattr(tiling, "vector_bytes", lambda: 32)
+    monkeypatch.setattr(tiling, "vector_bytes", lambda: getattr(request, "param", 32))
     monkeypatch.setattr(tiling, "_tile", lambda *key: chosen.append(choose(*key)) or chosen[-1])
     stop_replaying(monkeypatch)
     yield
@@ -34,7 +34,9 @@ def assert_rounds(found, single):
     np.testing.assert_array_equal(found.astype(np.float32), single.astype(found.dtype).astype(np.float32))
 
 
-@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize(
+    ("tiles", "width"), [*((32, width) for width in WIDTHS), (64, 131), (64, 256), (64, 270)], indirect=["tiles"]
+)
 def test_segments_and_a_start_that_joins(width):
     src, start, indptr = halves(EDGES, width), halves(NODES, width), offsets_of(GRAPHS["hub"](EDGES, NODES), NODES)
     src[5, 3], src[90, -1], src[90, -2] = np.nan, np.inf, -np.inf
@@ -44,13 +46,18 @@ def test_segments_and_a_start_that_joins(width):
     assert_rounds(so.segment_csr(src, indptr, start.copy()), so.segment_csr(single, indptr, start.astype(np.float32)))
 
 
+@pytest.mark.parametrize(("tiles", "width"), [(32, 27), (64, 131)], indirect=["tiles"])
 @pytest.mark.parametrize("name", ["mean", "mul", "logsumexp", "std"])
-def test_other_reducers(name):
-    src, index, scatter = halves(EDGES, 27), GRAPHS["power_law"](EDGES, NODES), getattr(so, f"scatter_{name}")
+def test_other_reducers(name, width):
+    src, index, scatter = halves(EDGES, width), GRAPHS["power_law"](EDGES, NODES), getattr(so, f"scatter_{name}")
     assert_rounds(scatter(src, index, 0), scatter(src.astype(np.float32), index, 0))
 
 
-@pytest.mark.parametrize("shape", [(27,), (100,), (270,), (3, 29)])
+@pytest.mark.parametrize(
+    ("tiles", "shape"),
+    [(32, (27,)), (32, (100,)), (32, (270,)), (32, (3, 29)), (64, (200,)), (64, (270,)), (64, (2, 131))],
+    indirect=["tiles"],
+)
 def test_weighted_sums(shape):
     edge_index = np.stack([GRAPHS["power_law"](EDGES, NODES), GRAPHS["hub"](EDGES, NODES)])
     for dtype in (BFLOAT16, np.float16):

@@ -24,7 +24,7 @@ class Prefetch(NamedTuple):
         for turn, place in enumerate(places):
             for table in self.tables:
                 if turn * place.lanes * ITEM_SIZE[table.format] % CACHE_LINE == 0:
-                    target().prefetch(table.address_of(place, self.later.row_of(table)))
+                    table.prefetch(place, self.later.row_of(table))
             yield place
 
 
@@ -35,16 +35,16 @@ def prefetch_scattered(
 
     With `leading_lines` it asks for the start, and leaves the rest to the processor.
     """
-    wide = []
+    wide, first = [], FIRST_COLUMN._replace(batch=batch)
     for table in tables:
-        first, item = table.address_of(FIRST_COLUMN._replace(batch=batch), later.row_of(table)), ITEM_SIZE[table.format]
+        row, item = later.row_of(table), ITEM_SIZE[table.format]
         if table.per != FEATURE or 0 < tile.heads * tile.vectors * tile.lanes * item <= 16:
-            target().prefetch(first)
+            table.prefetch(first, row)
         elif leading_lines:
             for line in range(leading_lines):
-                target().prefetch(first + line * CACHE_LINE)
+                table.prefetch(first, row, line * CACHE_LINE)
         else:
-            target().prefetch(first + (extent.heads * extent.width * item - 1))
+            table.prefetch(first, row, extent.heads * extent.width * item - 1)
             wide.append(table)
     return Prefetch(wide, later)
 
@@ -53,5 +53,5 @@ def forestall_overrun(tables: list[Table], batch: Any, edge: Edge, extent: Exten
     """For rows that must be read in order, to keep a sum's bits. Their ends go first, which hides that order."""
     for table in tables:
         if table.per == FEATURE and target().overruns_rows:
-            first = table.address_of(FIRST_COLUMN._replace(batch=batch), edge.row_of(table))
-            target().prefetch(first + (extent.heads * extent.width * ITEM_SIZE[table.format] - 1), level=1)
+            last = extent.heads * extent.width * ITEM_SIZE[table.format] - 1
+            table.prefetch(FIRST_COLUMN._replace(batch=batch), edge.row_of(table), last, level=1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .formats import FORMATS, ITEM_SIZE, decode_pairs, encode_pairs
-from .target import Place, target
+from .target import FIRST_COLUMN, Place, target
 from .values import I64, Value, as_value, vector
 
 # Which row an edge reads: its own, its group's, or its source node's.
@@ -51,9 +51,15 @@ class Table:
     def batch(self, number: Value) -> Table:
         return Table(self.address + number * self.batch_stride, 0, self.row_stride, self.format, self.role, self.per)
 
+    def _offset_of(self, place: Place) -> Any:
+        return {FEATURE: place.column, HEAD: place.head, ROW: 0}[self.per] * ITEM_SIZE[self.format]
+
     def address_of(self, place: Place, row: Any) -> Value:
-        column = {FEATURE: place.column, HEAD: place.head, ROW: 0}[self.per]
-        return self.address + place.batch * self.batch_stride + column * ITEM_SIZE[self.format] + row * self.row_stride
+        return self.address + place.batch * self.batch_stride + self._offset_of(place) + row * self.row_stride
+
+    def prefetch(self, place: Place, row: Any, bytes_ahead: Any = 0, level: int = 2) -> None:
+        start = self.address_of(FIRST_COLUMN._replace(batch=place.batch), row)
+        target().prefetch(start, self._offset_of(place) + bytes_ahead, level)
 
     def fetch(self, place: Place, row: Any) -> Value:
         """The stored bits. Decoding waits for them, so a kernel that wants loads in flight does it later."""

@@ -102,7 +102,7 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def store(self, address: Value, value: Value) -> None: ...
 
-    def prefetch(self, address: Value, level: int = 2) -> None:
+    def prefetch(self, address: Value, offset: Any = 0, level: int = 2) -> None:
         raise NotImplementedError
 
     @abc.abstractmethod

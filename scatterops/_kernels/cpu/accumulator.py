@@ -95,7 +95,7 @@ class Accumulator:
         first, table = FIRST_COLUMN._replace(batch=self.row.batch), self.scattered[0]
         with when((run[0] & (PAGES_TOGETHER - 1)) < len(run)):
             for ahead in range(PAGES_TOGETHER // 2, PAGES_TOGETHER * 3 // 2):
-                host().prefetch(table.address_of(first, self._later_edge(run[0] + ahead).row_of(table)))
+                table.prefetch(first, self._later_edge(run[0] + ahead).row_of(table))
 
     def _factors(self, edge: Edge) -> list[Value | None]:
         """The numbers that serve a whole row. LLVM would load them again after each store to scratch."""

@@ -83,7 +83,7 @@ class Braid:
             for strand, edge in enumerate(edges):
                 for table in tables:
                     if turn * place.lanes * ITEM_SIZE[table.format] % CACHE_LINE == 0:
-                        host().prefetch(table.address_of(place, edge.id) + BYTES_AHEAD)
+                        table.prefetch(place, edge.id, BYTES_AHEAD)
                 self._store(strand, place, self.reduction.step(self._load(strand, place), place, edge))
 
     def _soonest(self) -> Value:

@@ -33,6 +33,11 @@ class Processor(NamedTuple):
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
+    @property
+    def register_bits(self) -> int | None:
+        """Of an x86 with AVX2 or later."""
+        return 512 if self.has("avx512bw") else 256 if self.has("avx2") else None
+
 
 class Compiled(NamedTuple):
     call: Any  # takes the job, and releases the GIL
@@ -53,7 +58,7 @@ def processor() -> Processor:
 @functools.cache
 def vector_bytes() -> int:
     """Narrower hardware gets 32 too: LLVM splits each vector, which unrolls the loop."""
-    return 64 if processor().has("avx512bw") else 32
+    return (processor().register_bits or 256) // 8
 
 
 @functools.cache
@@ -66,8 +71,7 @@ def emit_kernel(
 ) -> None:
     # Without the instruction, LLVM would call a float16 routine that the process may not have.
     converts_half = cpu.has("f16c") or cpu.triple.startswith(("aarch64", "arm64"))
-    has_avx2_registers = cpu.has("avx2") and not cpu.has("avx512f")
-    host = HostTarget(Value(job, I64), tuned, converts_half, has_avx2_registers)
+    host = HostTarget(Value(job, I64), tuned, converts_half, cpu.register_bits)
     emit(builder, host, lambda: kernel(*unpack(signature, map(host.word, itertools.count(FIRST_ARGUMENT)))))
 
 

@@ -25,6 +25,7 @@ from ..values import (
     F32,
     I32,
     I64,
+    U8,
     U16,
     U32,
     Value,
@@ -57,12 +58,12 @@ class HostTarget(Target):
     prefetches = True
     run_length = 4096
 
-    def __init__(self, job: Value, tuning: Tuning, converts_half: bool, has_avx2_registers: bool) -> None:
+    def __init__(self, job: Value, tuning: Tuning, converts_half: bool, register_bits: int | None) -> None:
         self.job = job
         self.tuning = tuning
         self.overruns_rows = tuning.overruns_rows
         self.converts_half = converts_half
-        self.has_avx2_registers = has_avx2_registers
+        self.register_bits = register_bits
         self.phases = 0
 
     def word(self, number: int) -> Value:
@@ -84,7 +85,7 @@ class HostTarget(Target):
         return Value(builder().load(_pointer(address, ir_type(kind, lanes)), align=1), kind)
 
     def store(self, address: Value, value: Value) -> None:
-        if isinstance(value.node, ir.SelectInstr):
+        if isinstance(value.node, ir.SelectInstr) and self.register_bits == 256:
             self.settle(value)  # Or LLVM makes it a masked store, which takes five times as long on AMD.
         builder().store(value.node, _pointer(address, value.node.type), align=1)
 
@@ -94,27 +95,29 @@ class HostTarget(Target):
             words = builder().alloca(ir_type(I64), count)
         return Table(Value(builder().ptrtoint(words, ir_type(I64)), I64), 0, 8, I64)
 
-    def prefetch(self, address: Value, level: int = 2) -> None:
+    def prefetch(self, address: Value, offset: Any = 0, level: int = 2) -> None:
         """Far more lines can be on their way to L2 than to L1. Before Zen 4, AMD takes every level for L1."""
         read, locality, data = (constant(flag, I32) for flag in (0, 4 - level, 1))
-        call("llvm.prefetch.p0", None, Value(_pointer(address, ir_type(I32)), I64), read, locality, data)
+        # Added as an integer, each offset in a row would get a register of its own, or a place on the stack.
+        pointer = builder().gep(_pointer(address, ir_type(U8)), [as_value(offset).node])
+        call("llvm.prefetch.p0", None, Value(pointer, I64), read, locality, data)
 
     def follow(self, table: Table, row: Value, batch: Any = 0) -> None:
         """Asks for what comes later in an index, or in the narrow rows that are read beside it."""
         if ahead := self.tuning.index_bytes_ahead:
-            self.prefetch(table.address_of(FIRST_COLUMN._replace(batch=batch), row) + ahead, level=1)
+            table.prefetch(FIRST_COLUMN._replace(batch=batch), row, ahead, level=1)
 
     def settle(self, value: Value) -> None:
-        """Computes a vector before any later load. LLVM would load a whole row first, and spill its 16 registers."""
+        """Computes a vector before any later load. LLVM would load a whole row first, and spill registers."""
         bits = value.lanes * BITS[value.kind]
-        if not self.has_avx2_registers or bits < 128:
+        if not self.register_bits or bits < 128:
             return
-        if bits > 256:
+        if bits > self.register_bits:
             for half in value.halves():
                 self.settle(half)
         else:
             signature = ir.FunctionType(ir.VoidType(), [value.node.type])
-            builder().asm(signature, "", "x,~{memory}", [value.node], side_effect=True)
+            builder().asm(signature, "", "v,~{memory}", [value.node], side_effect=True)
 
     def ranges(self, count: Any, most: Any = None) -> Iterator[tuple[Value, Value]]:
         """A phase: the ranges of 0..count that this thread claims. After a fault, later phases do nothing."""

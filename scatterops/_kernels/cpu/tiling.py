@@ -49,17 +49,17 @@ def _decoding(tables: Sequence[Table]) -> str:
 
 
 def _suits_pairs(width: int, lanes: int) -> bool:
-    """An odd number of registers is rounded up, which a short row does not win back."""
+    """A short row does not win back an odd number of registers, which is rounded up, nor gain with 64-byte ones."""
     registers = -(-width // lanes)
-    return width >= 2 * lanes and (registers % 2 == 0 or registers > 8)
+    return registers > 8 or (2 * lanes <= min(width, MOST_LANES) and registers % 2 == 0)
 
 
 @functools.lru_cache(maxsize=1024)
 def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int, register_bytes: int, decoding: str) -> Tile:
     """FP8 and pairs are decoded as 16-bit numbers, of which a register holds twice as many."""
     in_register = register_bytes // ITEM_SIZE[work]
-    is_paired = decoding == PAIRS and work == F32 and 2 * in_register <= most_lanes and _suits_pairs(width, in_register)
-    lanes = min(most_lanes, in_register << (is_paired or decoding == FP8), 1 << (max(width, 1).bit_length() - 1))
+    is_paired = decoding == PAIRS and work == F32 and _suits_pairs(width, in_register)
+    lanes = min(most_lanes, in_register << (decoding == FP8), 1 << (max(width, 1).bit_length() - 1)) << is_paired
     vectors = -(-width // lanes)
     budget = max(min(UNROLLED_COST // cost, UNROLLED_VECTORS) >> (lanes > in_register), 1)
     if heads * vectors <= budget:
