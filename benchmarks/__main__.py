@@ -37,6 +37,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
         yield costs.growth, edges, device
         for reduce, backward in itertools.product(("var", "mul"), passes):
             yield fused.nonlinear, reduce, edges, 64, backward, device
+        for width, dtype in itertools.product((64, 256), dtypes):
+            yield fused.dots, names[0], edges, width, dtype, device
     for name in names:
         for dtype, backward in itertools.product(dtypes, passes):
             yield fused.attention, name, edges, dtype, backward, device

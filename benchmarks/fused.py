@@ -1,4 +1,4 @@
-"""`propagate`, softmax, statistics and FP8 against their peers."""
+"""`propagate`, `edge_dot`, softmax, statistics and FP8 against their peers."""
 
 from __future__ import annotations
 
@@ -60,6 +60,23 @@ def propagate(name: str, edges: int, width: int, dtype: torch.dtype, backward: b
         orders = [sources, targets[sources.argsort()]] if backward else [sources]
         moving = limit.moving([limit.read(x, order) for order in orders], [x] * len(orders))
     yield _row(("propagate", name, width, dtype, "sum", backward), ours, peers, expected, device, target, moving)
+
+
+def dots(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
+    """The edges are in random order. The sparse peer gets them sorted, and its results are put back in order."""
+    workload = graphs.make(name, edges, device)
+    nodes, sources, targets, order = workload.nodes, workload.sources, workload.targets, workload.order
+    x = graphs.features(nodes, width, dtype, device)
+    y, graph = x.flip(0), so.Graph(torch.stack([sources, targets]), nodes)
+    pattern = torch.sparse_csr_tensor(workload.indptr, sources[order], x.new_zeros(edges), (nodes, nodes))
+    places = order.argsort()
+    peers = {"index and sum": lambda: [(x.index_select(0, sources) * y.index_select(0, targets)).sum(1)]}
+    if dtype == torch.float32:
+        peers["sampled_addmm"] = lambda: [torch.sparse.sampled_addmm(pattern, y, x.T).values().index_select(0, places)]
+    parts = zip(sources.split(1 << 16), targets.split(1 << 16), strict=True)
+    expected = torch.cat([(x[source].double() * y[target].double()).sum(1, keepdim=True) for source, target in parts])
+    facts = "edge_dot", name, width, dtype, "sum", False
+    yield _row(facts, lambda: [so.edge_dot(x, y, graph)], peers, [expected], device, 1)
 
 
 def attention(name: str, edges: int, dtype: torch.dtype, backward: bool, device: str) -> Iterator[Row]:

@@ -98,6 +98,6 @@ def edge_dot(x_source: Any, x_target: Any, graph: Any) -> Any:
     check_agree("the length of x_source", x_source.shape[0], graph.num_nodes[0], "the graph")
     check_agree("the length of x_target", x_target.shape[0], graph.num_nodes[1], "the graph")
     backend = framework.backend(x_source, x_target, graph._source.nodes)
-    edges = graph._edges(is_kept and backend.needs_gradient(x_target), is_kept and backend.needs_gradient(x_source))
+    edges = graph._edges(by_target=is_kept, by_source=is_kept and backend.needs_gradient(x_source))
     axes = max(len(x_source.shape) - 1, 1)
     return backend.edge_dot(x_source, x_target, edges, axes, promote(source_format, target_format))

@@ -94,6 +94,12 @@ class Device(abc.ABC):
         """Over checked segments, where the first operand has a row for each of `nodes` sources."""
         self.reduce(reduction, segments, extent, check=False)
 
+    def map_graph(
+        self, message: Message, out: Table, extent: Extent, targets: Table, sources: Table, by_target: Segments | None
+    ) -> None:
+        """Over checked edges, for a message that reads both of their ends. `by_target` is their sort, if at hand."""
+        self.map_edges(message, out, extent, targets, sources)
+
     def share(self, stream: int, keep_alive: bool = False) -> None:  # noqa: B027
         """Orders this call with the stream of an array, before and after."""
 
@@ -179,7 +185,8 @@ class Device(abc.ABC):
         check: bool = False,
         absent: float = 0.0,
         key_rows: KeyRows | None = None,
+        order: Table | None = None,
     ) -> None:
         tile = self.tile_for_edges(message, out, extent, cost=4)
-        arguments = message, out, keys, sources, extent, tile, check, absent, key_rows
+        arguments = message, out, keys, sources, extent, tile, check, absent, key_rows, order
         self.launch_rows(map_edges, extent.edges, extent, tile, *arguments)

@@ -10,7 +10,7 @@ from .indexing import KeyRows, check_index, first_key
 from .messages import Edge, Message
 from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, forestall_overrun, prefetch_scattered
 from .tables import EDGE, HEAD, Table
-from .target import Extent, Place, Row, Tile, target
+from .target import FIRST_COLUMN, Extent, Place, Row, Tile, target
 from .values import Value, clamp, constant, maximum, minimum, select
 
 
@@ -24,12 +24,18 @@ def map_edges(
     check: bool,
     absent: float,
     key_rows: KeyRows | None,
+    order: Table | None,
 ) -> None:
-    """An edge with no group gets `absent`. Without `keys`, each edge is its own group."""
+    """An edge with no group gets `absent`. Without `keys`, each edge is its own group.
+
+    With an `order`, which names each position's edge, `keys` and `sources` are in group order.
+    """
 
     def edge_at(row: Row, position: Value) -> Edge:
         group = position if keys is None else keys[first_key(key_rows, row.batch, extent) + position]
-        return Edge(position, group, None if sources is None else sources[position])
+        return Edge(
+            position if order is None else order[position], group, None if sources is None else sources[position]
+        )
 
     if check and keys is not None:  # First, so that a refused call on the CPU writes nothing.
         check_index(keys, extent.edges * (key_rows.count if key_rows else 1), extent.groups, ascending=False)
@@ -38,6 +44,8 @@ def map_edges(
     for position, row in target().rows(extent.edges, extent, tile):
         edge, later = edge_at(row, position), edge_at(row, minimum(position + edges_ahead, extent.edges - 1))
         scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
+        if order is not None:
+            out.prefetch(FIRST_COLUMN, later.id)
         ahead = prefetch_scattered(scattered, row.batch, later, extent, tile)
         with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):
             with grouped:
@@ -48,7 +56,7 @@ def map_edges(
                     _write_whole(message, out, row, edge, ahead)
             with alone:
                 for place in row.places():
-                    out.store(place, position, constant(absent, message.work))
+                    out.store(place, edge.id, constant(absent, message.work))
 
 
 def _write_whole(message: Message, out: Table, row: Row, edge: Edge, ahead: Prefetch) -> None:

@@ -106,7 +106,9 @@ def _edge_dot(
         _winners(device, winners, winners_at_source),
     )
     extent = Extent(1, sources.shape[0], x_target.shape[0], heads, width)
-    device.map_edges(message, device.table(outs[0], per=per), extent, device.table(targets), device.table(sources))
+    by_target = rest[2] and _segments(device, sources, targets, rest[2:5], extent.groups)
+    ends = device.table(targets), device.table(sources)
+    device.map_graph(message, device.table(outs[0], per=per), extent, *ends, by_target)
 
 
 PROPAGATE = Primitive(

@@ -17,7 +17,7 @@ import torch
 from ..._primitives.backend import PRIMITIVES, Array, Sort
 from ..._primitives.derivatives import rule_for
 from ..._primitives.indices import SORT
-from ..._primitives.passing import PROPAGATE
+from ..._primitives.passing import EDGE_DOT, PROPAGATE
 from ..._primitives.primitive import Primitive
 from ..compiling import LAZY_ENDS
 from . import internals
@@ -33,8 +33,9 @@ def _run(primitive: Primitive, *arguments: Any) -> list[Array]:
     arrays, options = arguments[:count], arguments[count:]
     if primitive is SORT and (sort := _kept_sort(arrays[0], arrays[1], options[0])).indptr is not None:
         return _copy_of(sort, *arrays)
-    if primitive is PROPAGATE and arrays[-6] is None:
-        arrays = (*arrays[:-6], *_kept_sort(arrays[-7], arrays[-8], options[0]), *arrays[-3:])
+    if (primitive is PROPAGATE or primitive is EDGE_DOT) and arrays[-6] is None:
+        targets = options[0] if primitive is PROPAGATE else len(arrays[1])
+        arrays = (*arrays[:-6], *_kept_sort(arrays[-7], arrays[-8], targets), *arrays[-3:])
     return KERNELS.call(primitive, arrays, options)
 
 

@@ -17,7 +17,7 @@ from ..buffers import Buffer
 from ..device import Device, Kernel
 from ..faults import raise_fault
 from ..formats import ITEM_SIZE
-from ..indexing import KeyRows
+from ..indexing import KeyRows, Span, expand_offsets
 from ..merge_path import Chunks
 from ..messages import Message
 from ..reducers import REDUCERS
@@ -29,6 +29,7 @@ from . import panels, sorting, threads, tiling, unsorted
 from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, tuning
+from .locality import favours_target_order
 from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 from .winners import write_to_winners
@@ -187,6 +188,16 @@ class HostDevice(Device):
         reduction, segments = panels.with_weights_in_order(self, reduction, segments, extent.edges)
         for part, narrower in panels.in_turn(self, reduction, extent, nodes):
             self._reduce(part, segments, narrower, False, extent.width)
+
+    def map_graph(
+        self, message: Message, out: Table, extent: Extent, targets: Table, sources: Table, by_target: Segments | None
+    ) -> None:
+        if not (by_target and by_target.order and favours_target_order(message, out, extent, targets, sources)):
+            self.map_edges(message, out, extent, targets, sources)
+            return
+        ascending = self.column(extent.edges, targets.format)
+        self.launch(expand_offsets, extent.edges, by_target.offsets, ascending, Span(1, extent.edges, extent.groups, 1))
+        self.map_edges(message, out, extent, ascending, by_target.sources, order=by_target.order)
 
     def _reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool, whole_row: int) -> None:
         """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a panel."""

@@ -8,10 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from .. import indexing
-from ..buffers import HOST, Buffer
 from ..device import Device
 from ..formats import ITEM_SIZE
 from ..messages import Message
@@ -20,12 +17,14 @@ from ..reductions import Reduction, Segments
 from ..tables import EDGE, GROUP, ROW, Table
 from ..target import Extent
 from .accumulator import BEYOND_CACHE
+from .locality import are_mostly_new
 
 PANEL_BYTES = 2 * CACHE_LINE  # in a row
 FEWEST_PANELS, FEWEST_READS = 4, 8  # Each panel costs a copy and a pass over the edges.
 
 
 def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> bool:
+    assert segments.sources is not None
     x, *factors = reduction.message.tables
     row_bytes = extent.width * ITEM_SIZE[x.format]
     return (
@@ -34,17 +33,8 @@ def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nod
         and all(table.per == ROW for table in factors)
         and nodes * PANEL_BYTES <= BEYOND_CACHE <= nodes * row_bytes
         and FEWEST_READS * nodes <= extent.edges
-        and _are_mostly_new(segments, extent.edges, BEYOND_CACHE // 2 // row_bytes + 1)
+        and are_mostly_new(segments.sources, extent.edges, BEYOND_CACHE // 2 // row_bytes + 1)
     )
-
-
-def _are_mostly_new(segments: Segments, edges: int, count: int) -> bool:
-    """Whether a run of edges seldom repeats a source. If it does, as in a mesh or a batch, whole rows stay cached."""
-    assert segments.sources is not None
-    table = segments.sources
-    sources = Buffer(table.address, (edges,), (table.row_stride,), table.format, HOST, None).as_numpy()
-    run = np.sort(sources[edges // 2 :][:count])
-    return bool(2 * np.count_nonzero(np.diff(run)) >= count)
 
 
 def with_weights_in_order(

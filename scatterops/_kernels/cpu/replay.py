@@ -13,12 +13,11 @@ from ..buffers import HOST, Buffer, Shape
 from ..device import Operation
 from ..faults import raise_fault
 from ..unknowns import Script
-from .accumulator import BEYOND_CACHE
 from .compiler import Compiled
 from .device import WORTH_THREADS, HostDevice, job_header, job_layout
+from .locality import LARGE
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
-LARGE = BEYOND_CACHE // 8  # items. From there a call may choose its way by the data, which a plan cannot see.
 Plan = Callable[[HostDevice, Sequence[Buffer | None], Sequence[Any]], list[Buffer] | None]
 
 
