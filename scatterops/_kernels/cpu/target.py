@@ -98,7 +98,9 @@ class HostTarget(Target):
     def prefetch(self, address: Value, offset: Any = 0, level: int = 2) -> None:
         """Far more lines can be on their way to L2 than to L1. Before Zen 4, AMD takes every level for L1."""
         read, locality, data = (constant(flag, I32) for flag in (0, 4 - level, 1))
-        # Added as an integer, each offset in a row would get a register of its own, or a place on the stack.
+        # Added as an integer, an offset gets a register. The loads share a computed one, but a constant needs none.
+        if isinstance(offset, Value):
+            address, offset = address + offset, 0
         pointer = builder().gep(_pointer(address, ir_type(U8)), [as_value(offset).node])
         call("llvm.prefetch.p0", None, Value(pointer, I64), read, locality, data)
 
