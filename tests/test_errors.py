@@ -159,6 +159,17 @@ def test_a_refused_call_leaves_out_as_it_was_and_names_the_first_fault(width):
         assert (out == 7).all()
 
 
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_a_gather_by_rows_of_keys_names_the_first_fault_with_and_without_out(repeats):
+    src, index = np.ones((8, repeats, 1000), np.float32), np.arange(8 * 20_000).reshape(8, 1, -1) % 1000
+    index[5, 0, 19_999], index[6, 0, 0] = -1, 2**40
+    out = np.full((8, repeats, 20_000), 7, np.float32)
+    for given in (None, out):
+        with pytest.raises(IndexError, match="has -1 at position 119999,"):
+            so.gather(src, index, 2, given)
+    assert (out == 7).all()
+
+
 def read_only(array):
     return np.broadcast_to(array, array.shape)
 

@@ -13,7 +13,7 @@ from .buffers import Buffer, Shape
 from .copying import Axis, copy_strided, merge_axes
 from .edgewise import map_edges
 from .formats import ITEM_SIZE
-from .indexing import KeyRows
+from .indexing import KeyRows, check_index
 from .messages import Message
 from .reductions import Reduction, Segments
 from .tables import EDGE, FEATURE, Table
@@ -38,6 +38,8 @@ class Operation(Protocol):
 
 class Device(abc.ABC):
     """Lives for one call, and keeps every buffer of that call alive until `close`."""
+
+    checks_before_writing = False  # A gather then reads its index twice, which costs narrow rows up to 1.8 times.
 
     def __init__(self, ordinal: int, allocate: Allocate) -> None:
         self.ordinal = ordinal
@@ -187,6 +189,9 @@ class Device(abc.ABC):
         key_rows: KeyRows | None = None,
         order: Table | None = None,
     ) -> None:
+        if check and self.checks_before_writing:
+            entries, check = extent.edges * (key_rows.count if key_rows else 1), False
+            self.launch(check_index, entries, keys, entries, extent.groups, False)
         tile = self.tile_for_edges(message, out, extent, cost=4)
         arguments = message, out, keys, sources, extent, tile, check, absent, key_rows, order
         self.launch_rows(map_edges, extent.edges, extent, tile, *arguments)

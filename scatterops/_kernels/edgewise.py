@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 
 from .control import Variable, branch, when
+from .faults import check_key
 from .formats import ITEM_SIZE
-from .indexing import KeyRows, check_index, first_key
+from .indexing import KeyRows, first_key
 from .messages import Edge, Message
 from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, forestall_overrun, prefetch_scattered
 from .tables import EDGE, HEAD, Table
@@ -37,8 +38,6 @@ def map_edges(
             position if order is None else order[position], group, None if sources is None else sources[position]
         )
 
-    if check and keys is not None:  # First, so that a refused call on the CPU writes nothing.
-        check_index(keys, extent.edges * (key_rows.count if key_rows else 1), extent.groups, ascending=False)
     row_bytes = maximum(extent.heads * extent.width * ITEM_SIZE[message.tables[0].format], 1)
     edges_ahead = clamp(SCATTERED_BYTES_AHEAD // row_bytes, 16, 64)
     for position, row in target().rows(extent.edges, extent, tile):
@@ -55,6 +54,8 @@ def map_edges(
                 else:
                     _write_whole(message, out, row, edge, ahead)
             with alone:
+                if check and keys is not None:
+                    check_key(keys, first_key(key_rows, row.batch, extent) + position, extent.groups)
                 for place in row.places():
                     out.store(place, edge.id, constant(absent, message.work))
 
