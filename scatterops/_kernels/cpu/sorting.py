@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..control import Variable, loop, runs, search, unrolled, when
 from ..faults import check_entry, check_key
+from ..formats import ITEM_SIZE
 from ..prefetching import CACHE_LINE
 from ..tables import Table
 from ..target import FIRST_COLUMN
@@ -40,9 +41,12 @@ def _open_groups(keys: Table, offsets: Table, begin: Value, stop: Value, before:
     for run in runs(before + 1, last + 1, SCANNED):
         offsets[run[0]] = as_value(stop, offsets.format).spread(len(run))
     continued = search(stop - begin, lambda edge: keys[begin + edge] <= before)
-    for run in runs(1, stop - begin - continued + 1, TOGETHER):  # Backwards, so that each group keeps its first edge.
-        for back, key in [(back, keys[stop - back]) for back in run]:
-            offsets[key] = stop - back
+    for run in runs(1, stop - begin - continued + 1, 4 * TOGETHER):  # Runs of eight are a tenth slower on Zen 3.
+        for ahead in run[:: CACHE_LINE // ITEM_SIZE[keys.format]]:
+            keys.prefetch(FIRST_COLUMN, stop + ahead)  # The next block arrives while this one is read from L1.
+        for first in range(0, len(run), TOGETHER):  # Backwards, so that each group keeps its first edge.
+            for back, key in [(back, keys[stop - back]) for back in run[first : first + TOGETHER]]:
+                offsets[key] = stop - back
     # An empty group starts where the next one does: a running minimum from the back, a vector at a time.
     start, rest = Variable(as_value(stop, offsets.format).spread(SCANNED)), (last - before) & (SCANNED - 1)
     for done in loop(SCANNED, last - before + 1, SCANNED):

@@ -35,6 +35,7 @@ ZEN3 = Tuning(
     reach=1,
     overruns_rows=False,
     finds_pages=True,
+    index_bytes_ahead=2048,
 )
 SKYLAKE = Tuning(
     bytes_ahead_to_decode=4096,
