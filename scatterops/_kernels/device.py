@@ -13,7 +13,7 @@ from .buffers import Buffer, Shape
 from .copying import Axis, copy_strided, merge_axes
 from .edgewise import map_edges
 from .formats import ITEM_SIZE
-from .indexing import KeyRows, check_index
+from .indexing import KeyRows
 from .messages import Message
 from .reductions import Reduction, Segments
 from .tables import EDGE, FEATURE, Table
@@ -189,9 +189,6 @@ class Device(abc.ABC):
         key_rows: KeyRows | None = None,
         order: Table | None = None,
     ) -> None:
-        if check and self.checks_before_writing:
-            entries, check = extent.edges * (key_rows.count if key_rows else 1), False
-            self.launch(check_index, entries, keys, entries, extent.groups, False)
         tile = self.tile_for_edges(message, out, extent, cost=4)
         arguments = message, out, keys, sources, extent, tile, check, absent, key_rows, order
         self.launch_rows(map_edges, extent.edges, extent, tile, *arguments)

@@ -113,18 +113,24 @@ class Folding:
             self.device.launch(indexing.check_offsets, span.outer * (span.groups + 1), offsets, span)
             self.is_unchecked = False
 
+    def _check_keys(self) -> None:
+        if self.keys and self.is_unchecked:
+            entries = self.extent.edges * (self.key_rows.count if self.key_rows else 1)
+            arguments = self.keys, entries, self.extent.groups, self.kind == SORTED
+            self.device.launch(indexing.check_index, entries, *arguments)
+            self.is_unchecked = False
+
     def _own_span(self) -> Span:
         return Span(1, self.extent.edges, self.extent.groups, 1)
 
     def is_idle(self, rows: int) -> bool:
         """Whether an output of this many rows is empty. The index is checked all the same."""
-        batches, edges, groups, _, width = self.extent
-        if batches and rows and width:
+        if self.extent.batches and rows and self.extent.width:
             return False
         if self.segments:
             self._check_offsets(self.segments.offsets, self._own_span())
-        elif self.keys and self.is_unchecked:
-            self.device.launch(indexing.check_index, edges, self.keys, edges, groups, self.kind == SORTED)
+        else:
+            self._check_keys()
         return True
 
     def table(self, buffer: Buffer, role: str = EDGE) -> Table:
@@ -192,6 +198,8 @@ class Folding:
     def map_edges(self, message: Message, out: Table, absent: float = 0.0) -> None:
         if self.keys is None and self.segments is not None:
             self._expand_offsets(self.segments.offsets, self._own_span())
+        if self.device.checks_before_writing:
+            self._check_keys()
         self.device.map_edges(message, out, self.extent, self.keys, None, self.is_unchecked, absent, self.key_rows)
 
     def copy_to_edges(self, source: Table, out: Table, winners: Table | None) -> None:
