@@ -19,6 +19,7 @@ def call_every_kernel():
     so.segment_coo(x.astype(np.float16), np.sort(index), dim_size=300)
     so.scatter_sum(x, index, 0, dim_size=300)
     so.scatter_mean(x[:, :2].astype(np.float64), index, 0, dim_size=300)
+    so.scatter_sum(x[:, 0], index, dim_size=40_000)
     so.scatter_max(x[:, 0], index, dim_size=300)
     so.scatter_softmax(x[:, :8], graph.targets, 0)
     so.segment_max_csr(np.tile(x, 4), np.array([0, edges]))

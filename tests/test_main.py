@@ -79,7 +79,7 @@ def test_a_toolkit_that_is_too_new_for_the_driver_fails(gpu, monkeypatch, capsys
 
 TRAINING = """
 import torch, scatterops as so
-for nodes, edges in [(5, 30), (3000, 70_000), (3000, 500_000)]:
+for nodes, edges in [(5, 30), (3000, 70_000), (3000, 500_000), (50_000, 60_000)]:
     x, edge_index = torch.randn(nodes, 8, requires_grad=True), torch.randint(nodes, (2, edges))
     for reduce in ("sum", "mean", "max"):
         so.scatter(so.gather(x, edge_index[0], 0), edge_index[1], 0, reduce=reduce).square().sum().backward()

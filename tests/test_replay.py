@@ -10,7 +10,8 @@ from scatterops._kernels.unknowns import Script
 from .libraries import E4M3
 from .specialisations import stop_replaying
 
-LENGTHS = [(5, 3), (7, 2), (0, 4), (1, 1), (0, 0), (17, 40), (300, 9), (3000, 1), (70_000, 500), (90_000, 30_000)] * 2
+LENGTHS = [(5, 3), (7, 2), (0, 4), (1, 1), (0, 0), (17, 40), (300, 9), (3000, 1), (70_000, 500), (90_000, 30_000)]
+LENGTHS = [*LENGTHS, (40_000, 35_000), (50_000, 70_000)] * 2
 
 
 def calls_on(edges, nodes, row):

@@ -15,9 +15,9 @@ import scatterops as so
 
 from .._frameworks.numpy import dtype_named
 from .._kernels import cache
-from .._kernels.cpu import panels
+from .._kernels.cpu import banking, panels
 from .._kernels.cpu.accumulator import BEYOND_CACHE
-from .._kernels.cpu.device import MOST_BUCKETS, WORTH_PARTITIONING
+from .._kernels.cpu.device import MOST_BUCKETS, NARROW, WORTH_PARTITIONING
 from .._kernels.formats import ITEM_SIZE
 from . import libraries
 from .libraries import Library
@@ -106,8 +106,10 @@ def _exercise(calls: Callable[[_Inputs], Iterator[Any]], given: _Inputs) -> None
 
 
 def _sizes(library: Library, format: str, width: int, family: str) -> list[tuple[int, int]]:
-    """On the CPU, long rows of a large graph have kernels of their own."""
+    """On the CPU, many groups of narrow rows have kernels of their own, as have long rows of a large graph."""
     row_bytes = width * ITEM_SIZE[format]
+    if library.device == "cpu" and width <= NARROW:
+        return [*SIZES, (banking.WORTH_WHEN_SHORT, banking.WORTH_WHEN_SHORT)]
     if library.device != "cpu" or family != "propagate" or row_bytes < panels.FEWEST_PANELS * panels.PANEL_BYTES:
         return SIZES
     nodes = BEYOND_CACHE // row_bytes + 1

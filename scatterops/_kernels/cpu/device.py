@@ -25,7 +25,7 @@ from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
-from . import panels, sorting, threads, tiling, unsorted
+from . import banking, panels, sorting, threads, tiling, unsorted
 from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, tuning
@@ -225,7 +225,9 @@ class HostDevice(Device):
         if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= NARROW or is_small):
             return False
         message, reducer = reduction.message, REDUCERS[reduction.reducer]
-        if message.work == F32 and reducer.is_sum:  # A long float32 sum would stall.
+        may_stall = message.work == F32 and reducer.is_sum
+        is_banked = may_stall and not is_small and not reducer.needs_count and banking.is_worthwhile(extent)
+        if may_stall and not is_banked:
             message = message._replace(work=F64)
             reduction = Reduction(message, *reduction[1:])
         tile = tiling.plain(extent, message.work, 4 * reducer.cost)
@@ -235,8 +237,10 @@ class HostDevice(Device):
         slices = min(max(shares // 4, min(shares, 2), 1), MOST_SLICES)
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
-        states = States.at(self.scratch(rows * row_bytes), row_bytes)
-        arguments = reduction, keys, key_rows, states, slices, extent, tile, check
+        is_in_place = not is_small and slices == 1 and unsorted.is_laid_out_as_states(reduction, extent, row_bytes)
+        states = States.at(reduction.outputs[0].address if is_in_place else self.scratch(rows * row_bytes), row_bytes)
+        banks = banking.Banks.allocate(self, extent, slices, row_bytes) if is_banked else None
+        arguments = reduction, keys, key_rows, states, banks, slices, extent, tile, check
         self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)
         return True
 

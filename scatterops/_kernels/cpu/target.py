@@ -178,11 +178,17 @@ class HostTarget(Target):
         for item, _ in self.ranges(count, most=1):
             yield item, Team()
 
-    def rows(self, count: Any, extent: Extent, tile: Tile) -> Iterator[tuple[Value, HostRow]]:
+    def row_ranges(self, count: Any, extent: Extent, tile: Tile) -> Iterator[tuple[Value, Value, HostRow]]:
+        """This thread's claims on the rows of all batches, cut where a batch ends."""
         for begin, end in self.ranges(extent.batches * count):
             for batch in loop(begin // count, (end - 1) // count + 1):
-                for row in loop(maximum(begin - batch * count, 0), minimum(end - batch * count, count)):
-                    yield row, HostRow(batch, extent, tile)
+                first = batch * count
+                yield maximum(begin - first, 0), minimum(end - first, count), HostRow(batch, extent, tile)
+
+    def rows(self, count: Any, extent: Extent, tile: Tile) -> Iterator[tuple[Value, HostRow]]:
+        for begin, end, row in self.row_ranges(count, extent, tile):
+            for number in loop(begin, end):
+                yield number, row
 
     def report(self, fault: Any, position: Any, value: Any, limit: Any) -> None:
         claim = builder().cmpxchg(self._shared_word(0), as_value(0).node, as_value(fault).node, "seq_cst")

@@ -14,14 +14,16 @@ from ..faults import Fault, require
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows, first_key
 from ..messages import Edge
-from ..reducers import REDUCERS
+from ..reducers import REDUCERS, State
 from ..reductions import Reduction, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
-from ..values import Value, minimum
+from ..values import F32, F64, I32, Value, constant, minimum, select
+from .banking import FULL, LANES, Bank, Banks
 from .rows import HostRow
 from .target import host
 
+SINGLE_COLUMN = Tile(1, 1, 1)
 EDGES_AHEAD = 48
 CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch.
 ROWS_APART = 64  # between slices, or threads with few groups would write to the same cache lines
@@ -30,6 +32,18 @@ ROWS_APART = 64  # between slices, or threads with few groups would write to the
 def row_bytes(reduction: Reduction, extent: Extent, tile: Tile) -> int:
     """A row of states ends in its group's count, if the reducer needs that."""
     return reduction.state_bytes(extent, tile) + ITEM_SIZE[reduction.position] * REDUCERS[reduction.reducer].needs_count
+
+
+def is_laid_out_as_states(reduction: Reduction, extent: Extent, state_bytes: int) -> bool:
+    """Whether the output can itself be the table of a lone slice, which then needs no finishing."""
+    out = reduction.outputs[0]
+    return (
+        reduction.reducer == "sum"
+        and not reduction.joins
+        and out.format == reduction.message.work
+        and out.row_stride == state_bytes == extent.heads * extent.width * ITEM_SIZE[out.format]
+        and (extent.batches == 1 or out.batch_stride == extent.groups * state_bytes)
+    )
 
 
 def rows_in_slice(groups: Any, slices: Any) -> Any:
@@ -47,11 +61,16 @@ class _Totals:
         if tile.heads and tile.vectors:
             stride = row_bytes(reduction, extent._replace(heads=tile.heads), tile)
         self.reduction, self.row, self.states = reduction, row, States.at(states.address_of(first), stride)
-        end, self.run_length = self.states.address_of(1), 4 if tile == Tile(1, 1, 1) else 1
+        end, self.run_length = self.states.address_of(1), 4 if tile == SINGLE_COLUMN else 1
         counts = Table(end - ITEM_SIZE[reduction.position], 0, stride, reduction.position)
         self.counts = counts if REDUCERS[reduction.reducer].needs_count else None
 
     def clear(self) -> None:
+        if REDUCERS[self.reduction.reducer].is_sum:  # Its states and counts are all zero bits.
+            words = Table(self.states.rows.address, 0, ITEM_SIZE[I32], I32)
+            for run in runs(0, self.row.extent.groups * self.states.rows.row_stride >> 2, LANES):
+                words[run[0]] = constant(0, I32, len(run))
+            return
         for group in unrolled(0, self.row.extent.groups, self.run_length):
             for place in self.row.places():
                 self.states.store(place, group, self.reduction.identity(place.lanes))
@@ -64,9 +83,9 @@ class _Totals:
         (place,) = self.row.places()
         return [table.fetch(place, edge) if table.role == EDGE else None for table in self.reduction.message.tables]
 
-    def add(self, keys: Table, first: Any, edges: list[Value], check: bool) -> None:
+    def add(self, keys: Table, first: Any, edges: list[Value], check: bool, bank: Bank | None) -> None:
         """All loads come before the stores, so that none waits to learn where a store goes."""
-        groups, reduction = self.row.extent.groups, self.reduction
+        groups, reduction, tallies = self.row.extent.groups, self.reduction, Variable(0)
         for edge, key, bits in [(edge, keys[first + edge], self._fetch(edge)) for edge in edges]:
             if check:
                 require(key.below(groups), Fault.INDEX, keys, first + edge, key, groups)
@@ -76,25 +95,45 @@ class _Totals:
                     self.states.store(place, key, reduction.step(state, place, Edge(edge, key), bits))
                 if self.counts:
                     self.counts[key] = self.counts[key] + 1
+                if bank:
+                    tallies.set(tallies.get() | bank.tally(key))
+        if bank:
+            with when((tallies.get() & FULL) != 0, likely=False):
+                for edge in loop(edges[0], edges[-1] + 1):
+                    with when((key := keys[first + edge]).below(groups)):
+                        bank.deposit_if_due(key)
 
-    def finish(self, group: Value, slices: Value) -> None:
+    @property
+    def finished_together(self) -> int:
+        """The plain sums of a single column lie side by side, as its outputs may."""
+        is_plain = self.row.tile == SINGLE_COLUMN and self.reduction.reducer == "sum" and not self.reduction.joins
+        return LANES if is_plain and self.reduction.outputs[0].is_dense else 1
+
+    def finish(self, group: Value, together: int, slices: Value) -> None:
         def later_slices() -> Iterator[Any]:
             with when(slices > 1):  # Two is the usual number, and needs no loop.
                 yield 1
                 with when(slices > 2, likely=False):
                     yield from loop(2, slices)
 
+        def widened(state: State) -> State:
+            """Banked sums are merged in float64 too, so that a long one of whole numbers stays exact."""
+            return (state[0].to(F64),) if self.reduction.reducer == "sum" and state[0].kind == F32 else state
+
         extent, reduction, stride = self.row.extent, self.reduction, rows_in_slice(self.row.extent.groups, slices)
         count = Variable(self.counts[group] if self.counts else 0)
         if self.counts:
             for part in later_slices():
                 count.add(self.counts[group + part * stride])
-        for place in self.row.places():
-            merged = Variables(self.states.load(reduction, place, group))
+        for own in self.row.places():
+            place = own._replace(lanes=own.lanes * together)
+            state = self.states.load(reduction, place, group)
+            merged = Variables(widened(state))
             for part in later_slices():
                 later = self.states.load(reduction, place, group + part * stride)
-                merged.set(reduction.merge(merged.get(), later))
-            reduction.finish(merged.get(), place, group, count.get(), extent.edges)
+                merged.set(reduction.merge(merged.get(), widened(later)))
+            state = tuple(total.to(field.kind) for total, field in zip(merged.get(), state, strict=True))
+            reduction.finish(state, place, group, count.get(), extent.edges)
 
 
 def reduce_unsorted(
@@ -102,6 +141,7 @@ def reduce_unsorted(
     keys: Table,
     key_rows: KeyRows | None,
     states: States,
+    banks: Banks | None,
     slices: Value,
     extent: Extent,
     tile: Tile,
@@ -112,6 +152,7 @@ def reduce_unsorted(
         batch, part = divmod(task, slices)
         totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * stride)
         totals.clear()
+        bank = Bank(banks, task, totals.states.rows, extent.groups) if banks else None
         first = first_key(key_rows, batch, extent)
         for run in runs(extent.edges * part // slices, extent.edges * (part + 1) // slices, totals.run_length):
             with when(extent.groups * states.rows.row_stride > CACHED_BYTES):
@@ -122,8 +163,13 @@ def reduce_unsorted(
             for table in reduction.message.tables:
                 if table.role == EDGE:
                     host().follow(table, run[0], batch)
-            totals.add(keys, first, run, check)
+            totals.add(keys, first, run, check, bank)
+        if bank:
+            bank.withdraw()
 
-    for group, row in host().rows(extent.groups, extent, tile):
+    # A table that is the output is finished already.
+    unfinished = select(states.rows.address == reduction.outputs[0].address, 0, extent.groups)
+    for begin, end, row in host().row_ranges(unfinished, extent, tile):
         totals = _Totals(reduction, states, row, row.batch * slices * stride)
-        totals.finish(group, slices)
+        for run in runs(begin, end, totals.finished_together):
+            totals.finish(run[0], len(run), slices)

@@ -1,0 +1,100 @@
+"""Keeps a table of float32 sums from stalling, at half the size of one in float64.
+
+Each block of groups tallies its edges. When the tally is full, the block's sums move to a float64 account and start
+again from zero. So no float32 sum is long, and a block with few edges needs no account.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..control import Variable, loop, runs, when
+from ..device import Device
+from ..formats import ITEM_SIZE, position_format
+from ..tables import Table
+from ..target import Extent
+from ..values import F32, F64, Value, constant, minimum
+from .target import host
+
+BLOCK_BITS = 7
+BLOCK = 1 << BLOCK_BITS  # groups
+FULL = 1024  # edges. A tally's bits above this one number the block's account, from 1.
+ACCOUNT_SHIFT = FULL.bit_length()
+LANES = 8
+TALLY_GAP = 1024  # bytes between tables, which different threads write
+# The fewest numbers in a table that is worth banking, if its groups are short and if they are not.
+WORTH_WHEN_SHORT, WORTH_ALWAYS = 1 << 15, 1 << 19
+
+
+def is_worthwhile(extent: Extent) -> bool:
+    """Elsewhere the tally costs what the smaller table gains, and float64 is more exact."""
+    numbers = extent.groups * extent.heads * extent.width
+    return numbers >= (WORTH_WHEN_SHORT if extent.edges <= 4 * extent.groups else WORTH_ALWAYS)
+
+
+def _blocks_in(groups: Any) -> Any:
+    return (groups + BLOCK - 1) // BLOCK
+
+
+class Banks(NamedTuple):
+    """Scratch, with a batch for each table of sums."""
+
+    tallies: Table  # a row for each block
+    accounts: Table  # a row for each block that may fill its tally
+
+    @classmethod
+    def allocate(cls, device: Device, extent: Extent, slices: int, row_bytes: int) -> Banks:
+        tables, most_edges = extent.batches * slices, extent.edges // slices + 1
+        blocks, tally_format = _blocks_in(extent.groups), "u" + position_format(extent.edges)
+        tallies_bytes = blocks * ITEM_SIZE[tally_format] + TALLY_GAP
+        account_bytes = 2 * BLOCK * row_bytes
+        accounts_bytes = min(blocks, most_edges // FULL) * account_bytes
+        return cls(
+            Table(device.scratch(tables * tallies_bytes), tallies_bytes, ITEM_SIZE[tally_format], tally_format),
+            Table(device.scratch(tables * accounts_bytes), accounts_bytes, account_bytes, F64),
+        )
+
+
+class Bank:
+    """Serves one table, for one thread."""
+
+    def __init__(self, banks: Banks, number: Value, sums: Table, groups: Value) -> None:
+        self.tallies, self.accounts = (table.batch(number) for table in banks)
+        self.sums, self.groups, self.opened = sums, groups, Variable(0)
+        for block in loop(0, _blocks_in(groups)):
+            self.tallies[block] = 0
+
+    def tally(self, group: Value) -> Value:
+        """Counts an edge. The result has the bit `FULL` if the group's block is due."""
+        tally = self.tallies[group >> BLOCK_BITS] + 1
+        self.tallies[group >> BLOCK_BITS] = tally
+        return tally
+
+    def _vectors(self, block: Value) -> Iterator[tuple[Value, Value, int]]:
+        """Loops over a block's sums: their address, that of their place in its account, and how many they are."""
+        first, account = block << BLOCK_BITS, (self.tallies[block] >> ACCOUNT_SHIFT) - 1
+        sums = self.sums.address + first * self.sums.row_stride
+        saved = self.accounts.address + account * self.accounts.row_stride
+        for run in runs(0, minimum(self.groups - first, BLOCK) * self.sums.row_stride >> 2, LANES):
+            yield sums + run[0] * ITEM_SIZE[F32], saved + run[0] * ITEM_SIZE[F64], len(run)
+
+    def deposit_if_due(self, group: Value) -> None:
+        block = group >> BLOCK_BITS
+        with when((self.tallies[block] & FULL) != 0):
+            self.tallies[block] = self.tallies[block] & -2 * FULL
+            with when(self.tallies[block] == 0):
+                self.opened.add(1)
+                self.tallies[block] = self.opened.get() << ACCOUNT_SHIFT
+                for _, saved, lanes in self._vectors(block):
+                    host().store(saved, constant(0, F64, lanes))
+            for sums, saved, lanes in self._vectors(block):
+                host().store(saved, host().load(saved, F64, lanes) + host().load(sums, F32, lanes).to(F64))
+                host().store(sums, constant(0, F32, lanes))
+
+    def withdraw(self) -> None:
+        """Leaves each group's whole sum in the table."""
+        for block in loop(0, _blocks_in(self.groups)):
+            with when(self.tallies[block] >> ACCOUNT_SHIFT != 0):
+                for sums, saved, lanes in self._vectors(block):
+                    host().store(sums, (host().load(saved, F64, lanes) + host().load(sums, F32, lanes).to(F64)).to(F32))
