@@ -50,6 +50,14 @@ def test_each_batch_may_have_its_own_index():
     np.testing.assert_array_equal(so.scatter_sum(src, index, dim_size=GROUPS), expected)
 
 
+@pytest.mark.parametrize("edges", [17, banking.FULL, banking.FULL + 1])
+@pytest.mark.parametrize(("row", "dtype"), [((), np.float32), ((), BFLOAT16), ((3,), np.float32), ((12,), np.float32)])
+def test_many_short_batches(edges, row, dtype):
+    src, index = small_integers((1000, edges, *row), dtype), GRAPHS["hub"](edges, 13)
+    expected = np.moveaxis(sums_of(np.moveaxis(src, 1, 0), index, 13), 0, 1).astype(dtype)
+    np.testing.assert_array_equal(so.scatter_sum(src, index, 1, dim_size=13), expected, strict=True)
+
+
 @pytest.mark.parametrize("groups", [banking.WORTH_ALWAYS, 3 * banking.WORTH_ALWAYS, 12_000_000])
 def test_a_hub_among_many_groups_does_not_stall(groups):
     edges = 20_000_000

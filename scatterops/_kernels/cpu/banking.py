@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from ..control import Variable, loop, runs, when
 from ..device import Device
 from ..formats import ITEM_SIZE, position_format
+from ..reducers import REDUCERS
+from ..reductions import Reduction
 from ..tables import Table
 from ..target import Extent
 from ..values import F32, F64, Value, constant, minimum
@@ -27,10 +29,17 @@ TALLY_GAP = 1024  # bytes between tables, which different threads write
 WORTH_WHEN_SHORT, WORTH_ALWAYS = 1 << 15, 1 << 19
 
 
-def is_worthwhile(extent: Extent) -> bool:
-    """Elsewhere the tally costs what the smaller table gains, and float64 is more exact."""
-    numbers = extent.groups * extent.heads * extent.width
-    return numbers >= (WORTH_WHEN_SHORT if extent.edges <= 4 * extent.groups else WORTH_ALWAYS)
+def kept_from_stalling(reduction: Reduction, extent: Extent, is_large: bool) -> tuple[Reduction, bool]:
+    """The reduction to run, and whether it needs banks. It sums in float64 unless float32 is clearly faster."""
+    if reduction.message.work != F32 or not REDUCERS[reduction.reducer].is_sum:
+        return reduction, False
+    if is_large and reduction.reducer == "sum":
+        if extent.batches > 1 and extent.edges <= FULL:  # Each batch is too short to stall.
+            return reduction, False
+        numbers = extent.groups * extent.heads * extent.width
+        if numbers >= (WORTH_WHEN_SHORT if extent.edges <= 4 * extent.groups else WORTH_ALWAYS):
+            return reduction, True
+    return Reduction(reduction.message._replace(work=F64), *reduction[1:]), False
 
 
 def _blocks_in(groups: Any) -> Any:

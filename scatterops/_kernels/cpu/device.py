@@ -221,23 +221,19 @@ class HostDevice(Device):
     def reduce_unsorted(
         self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool, key_rows: KeyRows | None
     ) -> bool:
-        is_small = (extent.edges + extent.groups) * extent.width <= ITEMS_FOR_A_THREAD
+        batch_items = (extent.edges + extent.groups) * extent.width
+        is_small, is_large = batch_items <= ITEMS_FOR_A_THREAD, extent.batches * batch_items > ITEMS_FOR_A_THREAD
         if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= NARROW or is_small):
             return False
-        message, reducer = reduction.message, REDUCERS[reduction.reducer]
-        may_stall = message.work == F32 and reducer.is_sum
-        is_banked = may_stall and not is_small and not reducer.needs_count and banking.is_worthwhile(extent)
-        if may_stall and not is_banked:
-            message = message._replace(work=F64)
-            reduction = Reduction(message, *reduction[1:])
-        tile = tiling.plain(extent, message.work, 4 * reducer.cost)
+        reduction, is_banked = banking.kept_from_stalling(reduction, extent, is_large)
+        tile = tiling.plain(extent, reduction.message.work, 4 * REDUCERS[reduction.reducer].cost)
         # Each slice costs a pass over the groups, so it must have several edges for each.
         # A small call has no share, and saying so spares its replay the arithmetic.
         shares = 0 if is_small else extent.edges // max(extent.groups, WORTH_THREADS) // extent.batches
         slices = min(max(shares // 4, min(shares, 2), 1), MOST_SLICES)
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
-        is_in_place = not is_small and slices == 1 and unsorted.is_laid_out_as_states(reduction, extent, row_bytes)
+        is_in_place = is_large and slices == 1 and unsorted.is_laid_out_as_states(reduction, extent, row_bytes)
         states = States.at(reduction.outputs[0].address if is_in_place else self.scratch(rows * row_bytes), row_bytes)
         banks = banking.Banks.allocate(self, extent, slices, row_bytes) if is_banked else None
         arguments = reduction, keys, key_rows, states, banks, slices, extent, tile, check
