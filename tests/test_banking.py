@@ -53,9 +53,10 @@ def test_each_batch_may_have_its_own_index():
 @pytest.mark.parametrize("edges", [17, banking.FULL, banking.FULL + 1])
 @pytest.mark.parametrize(("row", "dtype"), [((), np.float32), ((), BFLOAT16), ((3,), np.float32), ((12,), np.float32)])
 def test_many_short_batches(edges, row, dtype):
-    src, index = small_integers((1000, edges, *row), dtype), GRAPHS["hub"](edges, 13)
-    expected = np.moveaxis(sums_of(np.moveaxis(src, 1, 0), index, 13), 0, 1).astype(dtype)
-    np.testing.assert_array_equal(so.scatter_sum(src, index, 1, dim_size=13), expected, strict=True)
+    src = small_integers((600, edges, *row), dtype)
+    for groups, index in ((13, GRAPHS["hub"](edges, 13)), (300, np.arange(edges) % 7 + 293)):
+        expected = np.moveaxis(sums_of(np.moveaxis(src, 1, 0), index, groups), 0, 1).astype(dtype)
+        np.testing.assert_array_equal(so.scatter_sum(src, index, 1, dim_size=groups), expected, strict=True)
 
 
 @pytest.mark.parametrize("groups", [banking.WORTH_ALWAYS, 3 * banking.WORTH_ALWAYS, 12_000_000])

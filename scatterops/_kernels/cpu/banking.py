@@ -25,8 +25,8 @@ FULL = 1024  # edges. A tally's bits above this one number the block's account, 
 ACCOUNT_SHIFT = FULL.bit_length()
 LANES = 8
 TALLY_GAP = 1024  # bytes between tables, which different threads write
-# The fewest numbers in a table that is worth banking, if its groups are short and if they are not.
-WORTH_WHEN_SHORT, WORTH_ALWAYS = 1 << 15, 1 << 19
+WORTH_ALWAYS = 1 << 19  # numbers in one table
+WORTH_WHEN_SHORT = 1 << 15  # numbers in all batches, whose clearing and finishing cost as much as short groups' edges
 
 
 def kept_from_stalling(reduction: Reduction, extent: Extent, is_large: bool) -> tuple[Reduction, bool]:
@@ -36,8 +36,8 @@ def kept_from_stalling(reduction: Reduction, extent: Extent, is_large: bool) -> 
     if is_large and reduction.reducer == "sum":
         if extent.batches > 1 and extent.edges <= FULL:  # Each batch is too short to stall.
             return reduction, False
-        numbers = extent.groups * extent.heads * extent.width
-        if numbers >= (WORTH_WHEN_SHORT if extent.edges <= 4 * extent.groups else WORTH_ALWAYS):
+        numbers, are_short = extent.groups * extent.heads * extent.width, extent.edges <= 4 * extent.groups
+        if numbers >= WORTH_ALWAYS or (are_short and extent.batches * numbers >= WORTH_WHEN_SHORT):
             return reduction, True
     return Reduction(reduction.message._replace(work=F64), *reduction[1:]), False
 

@@ -234,9 +234,9 @@ class HostDevice(Device):
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
         is_in_place = is_large and slices == 1 and unsorted.is_laid_out_as_states(reduction, extent, row_bytes)
-        states = States.at(reduction.outputs[0].address if is_in_place else self.scratch(rows * row_bytes), row_bytes)
+        table = reduction.outputs[0].address if is_in_place else (self.scratch(rows * row_bytes + 64) + 63) & -64
         banks = banking.Banks.allocate(self, extent, slices, row_bytes) if is_banked else None
-        arguments = reduction, keys, key_rows, states, banks, slices, extent, tile, check
+        arguments = reduction, keys, key_rows, States.at(table, row_bytes), banks, slices, extent, tile, check
         self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)
         return True
 

@@ -14,17 +14,19 @@ from ..faults import Fault, require
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows, first_key
 from ..messages import Edge
+from ..prefetching import CACHE_LINE
 from ..reducers import REDUCERS, State
 from ..reductions import Reduction, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
-from ..values import F32, F64, I32, Value, constant, minimum, select
-from .banking import FULL, LANES, Bank, Banks
+from ..values import F32, F64, Value, minimum, select
+from .banking import FULL, Bank, Banks
 from .rows import HostRow
 from .target import host
 
 SINGLE_COLUMN = Tile(1, 1, 1)
 EDGES_AHEAD = 48
+FINISHED_TOGETHER = 8
 CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch.
 ROWS_APART = 64  # between slices, or threads with few groups would write to the same cache lines
 
@@ -66,16 +68,18 @@ class _Totals:
         self.counts = counts if REDUCERS[reduction.reducer].needs_count else None
 
     def clear(self) -> None:
-        if REDUCERS[self.reduction.reducer].is_sum:  # Its states and counts are all zero bits.
-            words = Table(self.states.rows.address, 0, ITEM_SIZE[I32], I32)
-            for run in runs(0, self.row.extent.groups * self.states.rows.row_stride >> 2, LANES):
-                words[run[0]] = constant(0, I32, len(run))
-            return
         for group in unrolled(0, self.row.extent.groups, self.run_length):
             for place in self.row.places():
                 self.states.store(place, group, self.reduction.identity(place.lanes))
             if self.counts:
                 self.counts[group] = 0
+
+    def prefetch(self, group: Value) -> None:
+        """Asks for each cache line of a row, unless it seldom or never crosses into a second."""
+        size = self.states.rows.row_stride
+        crosses = isinstance(size, int) and size > 16 and CACHE_LINE % size
+        for offset in [*range(0, size - 1, CACHE_LINE), size - 1] if crosses else [0]:
+            host().prefetch(self.states.address_of(group), offset, level=1)
 
     def _fetch(self, edge: Value) -> list[Value | None]:
         if self.run_length == 1:
@@ -107,7 +111,7 @@ class _Totals:
     def finished_together(self) -> int:
         """The plain sums of a single column lie side by side, as its outputs may."""
         is_plain = self.row.tile == SINGLE_COLUMN and self.reduction.reducer == "sum" and not self.reduction.joins
-        return LANES if is_plain and self.reduction.outputs[0].is_dense else 1
+        return FINISHED_TOGETHER if is_plain and self.reduction.outputs[0].is_dense else 1
 
     def finish(self, group: Value, together: int, slices: Value) -> None:
         def later_slices() -> Iterator[Any]:
@@ -158,7 +162,7 @@ def reduce_unsorted(
             with when(extent.groups * states.rows.row_stride > CACHED_BYTES):
                 later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
                 for ahead in range(len(run)):
-                    host().prefetch(totals.states.address_of(keys[first + later + ahead]), level=1)
+                    totals.prefetch(keys[first + later + ahead])
             host().follow(keys, first + run[0])
             for table in reduction.message.tables:
                 if table.role == EDGE:
