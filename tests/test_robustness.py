@@ -218,6 +218,7 @@ halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 8)[[*ran
 results = [
     so.scatter_sum(src, index, 0),
     so.scatter_sum(src[:, 0], index),
+    so.scatter_sum(src[:, :8], index, 0, dim_size=100_000),
     so.segment_coo(src[:, 0], np.sort(index)),
     so.scatter_softmax(src[:, :8], index, 0),
     so.scatter_std(src[:, :8], index, 0),

@@ -46,6 +46,10 @@ def _blocks_in(groups: Any) -> Any:
     return (groups + BLOCK - 1) // BLOCK
 
 
+def _whole(sums: Value, saved: Value, lanes: int) -> Value:
+    return host().load(saved, F64, lanes) + host().load(sums, F32, lanes).to(F64)
+
+
 class Banks(NamedTuple):
     """Scratch, with a batch for each table of sums."""
 
@@ -98,7 +102,7 @@ class Bank:
                 for _, saved, lanes in self._vectors(block):
                     host().store(saved, constant(0, F64, lanes))
             for sums, saved, lanes in self._vectors(block):
-                host().store(saved, host().load(saved, F64, lanes) + host().load(sums, F32, lanes).to(F64))
+                host().store(saved, _whole(sums, saved, lanes))
                 host().store(sums, constant(0, F32, lanes))
 
     def withdraw(self) -> None:
@@ -106,4 +110,4 @@ class Bank:
         for block in loop(0, _blocks_in(self.groups)):
             with when(self.tallies[block] >> ACCOUNT_SHIFT != 0):
                 for sums, saved, lanes in self._vectors(block):
-                    host().store(sums, (host().load(saved, F64, lanes) + host().load(sums, F32, lanes).to(F64)).to(F32))
+                    host().store(sums, _whole(sums, saved, lanes).to(F32))

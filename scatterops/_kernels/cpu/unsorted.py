@@ -19,7 +19,7 @@ from ..reducers import REDUCERS, State
 from ..reductions import Reduction, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
-from ..values import F32, F64, Value, minimum, select
+from ..values import F64, Value, minimum, select
 from .banking import FULL, Bank, Banks
 from .rows import HostRow
 from .target import host
@@ -113,7 +113,7 @@ class _Totals:
         is_plain = self.row.tile == SINGLE_COLUMN and self.reduction.reducer == "sum" and not self.reduction.joins
         return FINISHED_TOGETHER if is_plain and self.reduction.outputs[0].is_dense else 1
 
-    def finish(self, group: Value, together: int, slices: Value) -> None:
+    def finish(self, group: Value, together: int, slices: Value, is_banked: bool) -> None:
         def later_slices() -> Iterator[Any]:
             with when(slices > 1):  # Two is the usual number, and needs no loop.
                 yield 1
@@ -122,7 +122,7 @@ class _Totals:
 
         def widened(state: State) -> State:
             """Banked sums are merged in float64 too, so that a long one of whole numbers stays exact."""
-            return (state[0].to(F64),) if self.reduction.reducer == "sum" and state[0].kind == F32 else state
+            return (state[0].to(F64),) if is_banked else state
 
         extent, reduction, stride = self.row.extent, self.reduction, rows_in_slice(self.row.extent.groups, slices)
         count = Variable(self.counts[group] if self.counts else 0)
@@ -176,4 +176,4 @@ def reduce_unsorted(
     for begin, end, row in host().row_ranges(unfinished, extent, tile):
         totals = _Totals(reduction, states, row, row.batch * slices * stride)
         for run in runs(begin, end, totals.finished_together):
-            totals.finish(run[0], len(run), slices)
+            totals.finish(run[0], len(run), slices, banks is not None)
