@@ -40,8 +40,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
         for width, dtype in itertools.product((64, 256), dtypes):
             yield fused.dots, names[0], edges, width, dtype, device
     for name in names:
-        for dtype, backward in itertools.product(dtypes, passes):
-            yield fused.attention, name, edges, dtype, backward, device
+        for heads, dtype, backward in itertools.product((8,) if quick else (1, 3, 8), dtypes, passes):
+            yield fused.attention, name, edges, heads, dtype, backward, device
         for width in (1, 8) if name == names[0] and not quick else (1,):
             if name != "mostly-empty":  # PyG fails there.
                 yield fused.median, name, edges, width, device

@@ -79,8 +79,8 @@ def dots(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> 
     yield _row(facts, lambda: [so.edge_dot(x, y, graph)], peers, [expected], device, 1)
 
 
-def attention(name: str, edges: int, dtype: torch.dtype, backward: bool, device: str) -> Iterator[Row]:
-    graph, scores = graphs.make(name, edges, device), graphs.features(edges, 8, dtype, device)
+def attention(name: str, edges: int, heads: int, dtype: torch.dtype, backward: bool, device: str) -> Iterator[Row]:
+    graph, scores = graphs.make(name, edges, device), graphs.features(edges, heads, dtype, device).view(edges, heads)
     upstream = scores if backward else None
 
     def stock(x: torch.Tensor) -> torch.Tensor:
@@ -90,7 +90,8 @@ def attention(name: str, edges: int, dtype: torch.dtype, backward: bool, device:
     expected = [tensor.detach() for tensor in _with_gradients(stock, [wide], wide if backward else None)()]
     ours = _with_gradients(lambda x: so.scatter_softmax(x, graph.targets, 0, graph.nodes), [scores], upstream)
     peers = {"PyG softmax": _with_gradients(stock, [scores], upstream)}
-    yield _row(("scatter_softmax", name, 8, dtype, "softmax", backward), ours, peers, expected, device, 4)
+    facts = "scatter_softmax", name, heads, dtype, "softmax", backward
+    yield _row(facts, ours, peers, expected, device, 4 if heads == 8 else 1)
 
 
 def nonlinear(reduce: str, edges: int, width: int, backward: bool, device: str) -> Iterator[Row]:

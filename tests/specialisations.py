@@ -22,6 +22,8 @@ def call_every_kernel():
     so.scatter_sum(x[:, 0], index, dim_size=40_000)
     so.scatter_max(x[:, 0], index, dim_size=300)
     so.scatter_softmax(x[:, :8], graph.targets, 0)
+    so.scatter_log_softmax(x[:, 0], index, dim_size=300)
+    so.scatter_softmax(x[:, :3].astype(np.float16), graph.targets, 0)
     so.segment_max_csr(np.tile(x, 4), np.array([0, edges]))
     so.segment_csr(x, np.array([0, edges]))
     so.scatter_median(x[:, 0], graph.targets)

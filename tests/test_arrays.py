@@ -143,6 +143,16 @@ def test_arrays_that_touch_a_page_boundary(width, dtype, at_end):
     np.testing.assert_array_equal(so.gather(out, unsorted, 0, src), counts[index])
 
 
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(("width", "dtype"), [(1, np.float32), (3, np.float32), (5, np.float16), (7, np.float32)])
+def test_exponentials_of_short_rows_at_a_page_boundary(width, dtype, at_end):
+    """They are read as vectors of an odd length, and several rows at a time."""
+    arrays = np.zeros((8192, width), dtype), np.arange(8192) % 64, np.full((64, width), -np.inf, dtype)
+    src, index, out = (between_guard_pages(array, at_end) for array in arrays)
+    np.testing.assert_array_equal(so.scatter_softmax(src, index, 0), 1 / 128)
+    np.testing.assert_array_equal(so.scatter_logsumexp(src, index, 0, out), dtype(np.log(128)))
+
+
 def test_lazy_negation_and_conjugation():
     torch = pytest.importorskip("torch")
     src, index = torch.tensor([1 + 2j, 3 - 1j]).conj(), torch.tensor([0, 0])

@@ -98,6 +98,13 @@ graph = so.Graph(np.random.default_rng(1).integers(0, 40_000, (2, 400_000)), 40_
 x = np.ones((40_000, 256), np.float32)
 so.propagate(x, graph, np.ones(400_000, np.float32)), so.propagate(x, graph, reduce="max")
 """
+ONE_HEAD = """
+import numpy as np, scatterops as so
+for nodes, edges in [(5, 30), (900, 6000), (90_000, 6000), (40_000, 90_000), (9000, 90_000), (90, 90_000)]:
+    scores, index = np.ones((edges, 1), np.float32), np.random.default_rng(0).integers(nodes, size=edges)
+    so.scatter_softmax(scores, index, 0), so.scatter_logsumexp(scores, so.Groups(index), 0)
+so.scatter_std(np.ones(5_000_000, np.float32), np.arange(5_000_000) % 1000)
+"""
 
 
 def check_nothing_compiles_after_warmup(folder, options, workload, hidden=()):
@@ -120,6 +127,11 @@ def test_training_compiles_nothing_after_warmup(tmp_path):
 def test_a_large_graph_of_long_rows_compiles_nothing_after_warmup(tmp_path):
     options = "--widths 256 --functions propagate --devices cpu"
     check_nothing_compiles_after_warmup(tmp_path, options, LONG_ROWS, hidden=("torch",))
+
+
+def test_softmax_of_one_head_compiles_nothing_after_warmup(tmp_path):
+    options = "--widths 1 --functions statistics --devices cpu"
+    check_nothing_compiles_after_warmup(tmp_path, options, ONE_HEAD, hidden=("torch",))
 
 
 def test_the_gpu_compiles_nothing_after_warmup(gpu, tmp_path):

@@ -17,7 +17,7 @@ from .._frameworks.numpy import dtype_named
 from .._kernels import cache
 from .._kernels.cpu import banking, panels
 from .._kernels.cpu.accumulator import BEYOND_CACHE
-from .._kernels.cpu.device import MOST_BUCKETS, NARROW, WORTH_PARTITIONING
+from .._kernels.cpu.device import MOST_BUCKETS, NARROW, SPLIT_TO_FILL_LANES, SPLIT_WIDTH, WORTH_PARTITIONING
 from .._kernels.formats import ITEM_SIZE
 from . import libraries
 from .libraries import Library
@@ -106,10 +106,12 @@ def _exercise(calls: Callable[[_Inputs], Iterator[Any]], given: _Inputs) -> None
 
 
 def _sizes(library: Library, format: str, width: int, family: str) -> list[tuple[int, int]]:
-    """On the CPU, many groups of narrow rows have kernels of their own, as have long rows of a large graph."""
+    """On the CPU, many narrow rows have kernels of their own, as have long rows of a large graph."""
     row_bytes = width * ITEM_SIZE[format]
     if library.device == "cpu" and width <= NARROW:
-        return [*SIZES, (banking.WORTH_WHEN_SHORT, banking.WORTH_WHEN_SHORT)]
+        degrees = (4, 16, 64) if family == "statistics" and width <= SPLIT_WIDTH else ()
+        split = [(SPLIT_TO_FILL_LANES // degree, SPLIT_TO_FILL_LANES) for degree in degrees]
+        return [*SIZES, (banking.WORTH_WHEN_SHORT, banking.WORTH_WHEN_SHORT), *split]
     if library.device != "cpu" or family != "propagate" or row_bytes < panels.FEWEST_PANELS * panels.PANEL_BYTES:
         return SIZES
     nodes = BEYOND_CACHE // row_bytes + 1
@@ -121,7 +123,7 @@ def _sort_millions(index_formats: Sequence[str]) -> None:
     for index_format in index_formats:
         index = np.arange(WORTH_PARTITIONING, dtype=index_format) % (2 * MOST_BUCKETS)
         so.Groups(index)
-        so.scatter_logsumexp(np.ones(len(index), np.float32), index)
+        so.scatter_var(np.ones(len(index), np.float32), index)
 
 
 def _libraries_for(devices: Sequence[str]) -> list[Library]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .buffers import Buffer, Shape
 from .copying import Axis, copy_strided, merge_axes
-from .edgewise import map_edges
+from .edgewise import Mapping, map_edges
 from .formats import ITEM_SIZE
 from .indexing import KeyRows
 from .messages import Message
@@ -100,7 +100,7 @@ class Device(abc.ABC):
         self, message: Message, out: Table, extent: Extent, targets: Table, sources: Table, by_target: Segments | None
     ) -> None:
         """Over checked edges, for a message that reads both of their ends. `by_target` is their sort, if at hand."""
-        self.map_edges(message, out, extent, targets, sources)
+        self.map_edges(Mapping(message, out, targets, sources), extent)
 
     def share(self, stream: int, keep_alive: bool = False) -> None:  # noqa: B027
         """Orders this call with the stream of an array, before and after."""
@@ -117,6 +117,10 @@ class Device(abc.ABC):
 
     def divides_by_group(self, extent: Extent, format: str) -> bool:
         """Whether a mean's gradient is worth a pass over the groups, to save each edge a division and a rounding."""
+        return False
+
+    def splits_exponentials(self, extent: Extent, segments: Segments | None) -> bool:
+        """Whether a sum of exponentials is faster in several passes, with a number of scratch for each one."""
         return False
 
     def write_to_winners(self, source: Table, winners: Table, out: Table, extent: Extent, is_sorted: bool) -> bool:
@@ -177,18 +181,6 @@ class Device(abc.ABC):
     def items_in_head(self, extent: Extent, tile: Tile) -> int:
         return tile.vectors_in(extent.width)
 
-    def map_edges(
-        self,
-        message: Message,
-        out: Table,
-        extent: Extent,
-        keys: Table | None = None,
-        sources: Table | None = None,
-        check: bool = False,
-        absent: float = 0.0,
-        key_rows: KeyRows | None = None,
-        order: Table | None = None,
-    ) -> None:
-        tile = self.tile_for_edges(message, out, extent, cost=4)
-        arguments = message, out, keys, sources, extent, tile, check, absent, key_rows, order
-        self.launch_rows(map_edges, extent.edges, extent, tile, *arguments)
+    def map_edges(self, mapping: Mapping, extent: Extent) -> None:
+        tile = self.tile_for_edges(mapping.message, mapping.out, extent, cost=4)
+        self.launch_rows(map_edges, extent.edges, extent, tile, mapping, extent, tile)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from typing import Any, NamedTuple
 
 from .control import Variable, branch, when
 from .faults import check_key
@@ -15,49 +16,53 @@ from .target import FIRST_COLUMN, Extent, Place, Row, Tile, target
 from .values import Value, clamp, constant, maximum, minimum, select
 
 
-def map_edges(
-    message: Message,
-    out: Table,
-    keys: Table | None,
-    sources: Table | None,
-    extent: Extent,
-    tile: Tile,
-    check: bool,
-    absent: float,
-    key_rows: KeyRows | None,
-    order: Table | None,
-) -> None:
-    """An edge with no group gets `absent`. Without `keys`, each edge is its own group.
+class Mapping(NamedTuple):
+    """What to write for each edge, and where to find its ends."""
 
-    With an `order`, which names each position's edge, `keys` and `sources` are in group order.
-    """
+    message: Message
+    out: Table
+    keys: Table | None = None  # Without them, each edge is its own group.
+    sources: Table | None = None
+    check: bool = False
+    absent: float = 0.0  # what an edge with no group gets
+    key_rows: KeyRows | None = None
+    order: Table | None = None  # each position's edge, where `keys` and `sources` are in group order
 
-    def edge_at(row: Row, position: Value) -> Edge:
-        group = position if keys is None else keys[first_key(key_rows, row.batch, extent) + position]
+    def edge_at(self, batch: Any, position: Value, extent: Extent) -> Edge:
+        keys, order, sources = self.keys, self.order, self.sources
+        group = position if keys is None else keys[first_key(self.key_rows, batch, extent) + position]
         return Edge(
             position if order is None else order[position], group, None if sources is None else sources[position]
         )
 
+
+def map_edges(mapping: Mapping, extent: Extent, tile: Tile) -> None:
+    for position, row in target().rows(extent.edges, extent, tile):
+        map_edge(mapping, position, row, extent, tile)
+
+
+def map_edge(mapping: Mapping, position: Value, row: Row, extent: Extent, tile: Tile) -> None:
+    message, out = mapping.message, mapping.out
     row_bytes = maximum(extent.heads * extent.width * ITEM_SIZE[message.tables[0].format], 1)
     edges_ahead = clamp(SCATTERED_BYTES_AHEAD // row_bytes, 16, 64)
-    for position, row in target().rows(extent.edges, extent, tile):
-        edge, later = edge_at(row, position), edge_at(row, minimum(position + edges_ahead, extent.edges - 1))
-        scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
-        if order is not None:
-            out.prefetch(FIRST_COLUMN, later.id)
-        ahead = prefetch_scattered(scattered, row.batch, later, extent, tile)
-        with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):
-            with grouped:
-                if out.per == HEAD:
-                    forestall_overrun(scattered, row.batch, edge, extent)
-                    _write_sums(message, out, row, edge, tile, ahead)
-                else:
-                    _write_whole(message, out, row, edge, ahead)
-            with alone:
-                if check and keys is not None:
-                    check_key(keys, first_key(key_rows, row.batch, extent) + position, extent.groups)
-                for place in row.places():
-                    out.store(place, edge.id, constant(absent, message.work))
+    edge = mapping.edge_at(row.batch, position, extent)
+    later = mapping.edge_at(row.batch, minimum(position + edges_ahead, extent.edges - 1), extent)
+    scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
+    if mapping.order is not None:
+        out.prefetch(FIRST_COLUMN, later.id)
+    ahead = prefetch_scattered(scattered, row.batch, later, extent, tile)
+    with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):
+        with grouped:
+            if out.per == HEAD:
+                forestall_overrun(scattered, row.batch, edge, extent)
+                _write_sums(message, out, row, edge, tile, ahead)
+            else:
+                _write_whole(message, out, row, edge, ahead)
+        with alone:
+            if mapping.check and mapping.keys is not None:
+                check_key(mapping.keys, first_key(mapping.key_rows, row.batch, extent) + position, extent.groups)
+            for place in row.places():
+                out.store(place, edge.id, constant(mapping.absent, message.work))
 
 
 def _write_whole(message: Message, out: Table, row: Row, edge: Edge, ahead: Prefetch) -> None:

@@ -31,7 +31,12 @@ class KeyRows(NamedTuple):
 
 
 def first_key(rows: KeyRows | None, batch: Any, extent: Extent) -> Any:
-    return 0 if rows is None else batch // rows.repeats % rows.count * extent.edges
+    if rows is None:
+        return 0
+    row = Variable(batch)
+    with when((rows.repeats > 1) | (batch >= rows.count), likely=False):  # Dividing would slow short batches down.
+        row.set(batch // rows.repeats % rows.count)
+    return row.get() * extent.edges
 
 
 def check_index(keys: Table, edges: Value, groups: Value, ascending: bool) -> None:

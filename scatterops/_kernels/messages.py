@@ -35,6 +35,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "quotient": operator.truediv,
     "finite_magnitude": lambda x: select(abs(x) < math.inf, abs(x), 0),
     **{f"scale_onto_{name}": _scale_onto(largest) for name, largest in FP8_LARGEST.items()},
+    "share_of_peak": lambda x, peak: target().exp(select(x == peak, 0, x - peak)),  # Equal infinities give 1.
     "softmax": lambda x, peak, total: target().exp(x - peak) / total,
     "log_softmax": lambda x, peak, log_total: (x - peak) - log_total,
     "softmax_gradient": lambda y, gradient, total: y * (gradient - total),
@@ -43,6 +44,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "logsumexp_gradient": lambda x, gradient, peak, total: gradient * (target().exp(x - peak) / total),
     "spread_gradient": lambda x, gradient, origin, mean, slope: gradient * (((x - origin) - mean) * slope),
 }
+_EXPONENTIAL = frozenset({"share_of_peak", "softmax", "log_softmax_gradient", "logsumexp_gradient"})
 
 
 class Edge(NamedTuple):
@@ -71,6 +73,10 @@ class Message(NamedTuple):
         """float32 has room for all the digits of two 16-bit floats."""
         are_halves = [table.format in ("bfloat16", "float16") for table in self.tables]
         return self.formula == "product" and are_halves == [True, True]
+
+    @property
+    def has_exponential(self) -> bool:
+        return self.formula in _EXPONENTIAL
 
     def _read(self, place: Place, edge: Edge, fetched: Sequence[Value | None]) -> list[Value]:
         return [

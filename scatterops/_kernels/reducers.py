@@ -181,7 +181,7 @@ class LogSumExp(Reducer):
 
     def finish(self, state: State, count: Value, start: Value | None, edges: Value) -> State:
         peak, total = state if start is None else self.step(state, start, None)
-        return (select(count > 0, peak + target().math("log", total), 0 if start is None else start),)
+        return (select(count > 0, peak + target().log(total), 0 if start is None else start),)
 
 
 class Normaliser(LogSumExp):
@@ -194,7 +194,7 @@ class Normaliser(LogSumExp):
         peak, total = state
         total = select(peak == math.inf, math.nan, total)
         # A fully masked group gets a finite peak, so that its softmax is 0 and not NaN.
-        return select(peak == -math.inf, 0, peak), target().math("log", total) if self.logarithmic else total
+        return select(peak == -math.inf, 0, peak), target().log(total) if self.logarithmic else total
 
 
 class Spread(Reducer):

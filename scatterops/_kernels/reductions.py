@@ -9,7 +9,7 @@ from .messages import Edge, Message
 from .reducers import REDUCERS, State
 from .tables import Table
 from .target import Extent, Place, Tile, target
-from .values import BITS, U8, Value, constant, select
+from .values import BITS, I32, U8, Value, constant, select
 
 
 class Segments(NamedTuple):
@@ -56,6 +56,14 @@ class Reduction(NamedTuple):
         """The size of one row of `States`."""
         slot = _slot_bytes(self.reducer, self.message.work, self.position) * tile.lanes
         return slot * extent.heads * tile.vectors_in(extent.width)
+
+
+def finish_from_peaks(reduction: Reduction, peaks: Table, totals: Table, extent: Extent, tile: Tile) -> None:
+    """Finishes states of a `LogSumExp` that were found field by field. Only an empty group has a total of 0."""
+    for group, row in target().rows(extent.groups, extent, tile):
+        for place in row.places():
+            peak, total = peaks.load(place, group), totals.load(place, group)
+            reduction.finish((peak, total), place, group, (total != 0).to(I32), extent.edges)
 
 
 @functools.cache

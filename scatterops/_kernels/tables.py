@@ -85,6 +85,13 @@ class Table:
         bits = encode_pairs(self.format, value) if is_paired else FORMATS[self.format].encode(value)
         target().store(self.address_of(place, row), bits.spread(lanes))
 
+    def store_rows(self, place: Place, first: Value, values: Value) -> None:
+        """Writes one place of consecutive rows, which lie side by side in `values`."""
+        bits = FORMATS[self.format].encode(values)
+        lanes = bits.lanes if self.is_dense else place.lanes
+        for row, lane in enumerate(range(0, bits.lanes, lanes)):
+            target().store(self.address_of(place, first + row), bits.shuffle(range(lane, lane + lanes)))
+
     def __getitem__(self, row: Any) -> Value:
         """An entry of a 1-D table of integers, as int64."""
         return target().load(self.address + row * self.row_stride, self.format).to(I64)

@@ -135,6 +135,10 @@ class Target(abc.ABC):
     def exp(self, value: Value) -> Value:
         """For arguments that are at most 0, or NaN."""
 
+    def log(self, value: Value) -> Value:
+        """For finite arguments that are at least 1, or NaN."""
+        return self.math("log", value)
+
     @abc.abstractmethod
     def math(self, name: str, value: Value) -> Value:
         """C's `log` or `sqrt`."""

@@ -177,9 +177,11 @@ def vector(lanes: Sequence[Value]) -> Value:
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
-    """Of a power of two of equal vectors."""
+    """Of scalars, or of a power of two of equal vectors."""
     if len(parts) == 1:
         return parts[0]
+    if parts[0].lanes == 1:
+        return vector(parts)
     low, high = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
     lanes = ir_type(I32, 2 * low.lanes)(list(range(2 * low.lanes)))
     return Value(builder().shuffle_vector(low.node, high.node, lanes), low.kind)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 from .._kernels import indexing
 from .._kernels.buffers import Buffer, Shape
 from .._kernels.device import Device
+from .._kernels.edgewise import Mapping
 from .._kernels.formats import ITEM_SIZE, position_format
 from .._kernels.indexing import KeyRows, Span
 from .._kernels.messages import Message
@@ -153,6 +155,17 @@ class Folding:
             for number in range(count)
         ]
 
+    def edge_rows(self, format: str) -> Table:
+        """A scratch table of the source's shape."""
+        batches, edges, _, _, width = self.extent
+        return self.device.table(self.device.empty((batches, edges, width), format), 1, 2)
+
+    def in_group_order(self) -> Folding:
+        """The same groups, for rows that were put in their order."""
+        offsets, ordered = self.sorted_segments().offsets, copy.copy(self)
+        ordered.keys, ordered.segments = None, Segments(offsets)
+        return ordered
+
     def sorted_segments(self) -> Segments:
         if self.segments is None:
             assert self.keys is not None
@@ -188,19 +201,13 @@ class Folding:
             self.device.reduce(reduction, segments, extent, self.is_unchecked)
         self.is_unchecked = False
 
-    def summaries(self, message: Message, reducer: str, count: int = 1) -> list[Table]:
-        """A reducer's `count` outputs in scratch, for a pass over the edges to read."""
-        outputs = self.group_rows(message.work, count)
-        if not self.is_idle(self.extent.groups):
-            self.reduce(message, reducer, outputs)
-        return outputs
-
     def map_edges(self, message: Message, out: Table, absent: float = 0.0) -> None:
         if self.keys is None and self.segments is not None:
             self._expand_offsets(self.segments.offsets, self._own_span())
         if self.device.checks_before_writing:
             self._check_keys()
-        self.device.map_edges(message, out, self.extent, self.keys, None, self.is_unchecked, absent, self.key_rows)
+        mapping = Mapping(message, out, self.keys, None, self.is_unchecked, absent, self.key_rows)
+        self.device.map_edges(mapping, self.extent)
 
     def copy_to_edges(self, source: Table, out: Table, winners: Table | None) -> None:
         """Bits need no decoding, and formats of one size share a kernel."""
@@ -216,7 +223,7 @@ class Folding:
     def per_group(self, message: Message, format: str) -> Table:
         """A message whose operands are all read at the group, computed once for each."""
         (rows,) = self.group_rows(format)
-        self.device.map_edges(message, rows, self.extent._replace(edges=self.extent.groups))
+        self.device.map_edges(Mapping(message, rows), self.extent._replace(edges=self.extent.groups))
         return rows
 
     def counts(self) -> Table:

@@ -14,6 +14,7 @@ from .._kernels.messages import Message
 from .._kernels.tables import GROUP
 from .folding import Folding
 from .primitive import Primitive, Spec, resized
+from .summarising import summaries, summarise
 
 GROUPING_ARRAYS = ("index", "indptr", "order")
 GROUPING_OPTIONS = ("str kind", "int dim", "SymInt size")
@@ -48,7 +49,7 @@ def _reduce(
         device.copy(start.as_real(), result)
     message = Message("product", work_kind(out.format), [folding.table(src)], folding.winners(winners))
     tables = [folding.table(result), *map(folding.positions, outs[1:])]
-    folding.reduce(message, reducer, tables, joins=start is not None)
+    summarise(folding, message, reducer, tables, joins=start is not None)
     if len(outs) > 1:
         folding.deliver_positions(tables[1], outs[1])
     if result is not out:
@@ -92,7 +93,7 @@ def _softmax(device: Device, outs: list[Buffer], src: Buffer, *rest: Any) -> Non
     if folding.is_idle(folding.extent.edges):
         return
     work, source = work_kind(src.format), folding.table(src)
-    normalisers = folding.summaries(Message("product", work, [source]), formula, count=2)
+    normalisers = summaries(folding, Message("product", work, [source]), formula, count=2)
     absent = 0.0 if formula == "softmax" else -math.inf
     folding.map_edges(Message(formula, work, [source, *normalisers]), folding.table(outs[0]), absent)
 
@@ -102,7 +103,7 @@ def _softmax_gradient(device: Device, outs: list[Buffer], result: Buffer, gradie
     if folding.is_idle(folding.extent.edges):
         return
     work, operands = work_kind(result.format), [folding.table(result), folding.table(gradient)]
-    totals = folding.summaries(Message("product", work, operands if formula == "softmax" else operands[1:]), "sum")
+    totals = summaries(folding, Message("product", work, operands if formula == "softmax" else operands[1:]), "sum")
     folding.map_edges(Message(f"{formula}_gradient", work, operands + totals), folding.table(outs[0]))
 
 
@@ -113,8 +114,8 @@ def _reduce_gradient(device: Device, outs: list[Buffer], src: Buffer, gradient: 
         return
     reducer, fields, formula = _SLOPES.get(reduce, (f"{reduce}_slope", 3, "spread_gradient"))
     work, source = work_kind(src.format), folding.table(src)
-    summaries = folding.summaries(Message("product", work, [source]), reducer, fields)
-    operands = [source, folding.table(gradient, GROUP), *summaries]
+    slopes = summaries(folding, Message("product", work, [source]), reducer, fields)
+    operands = [source, folding.table(gradient, GROUP), *slopes]
     folding.map_edges(Message(formula, work, operands), folding.table(outs[0]))
 
 

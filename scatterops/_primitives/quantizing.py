@@ -7,6 +7,7 @@ import math
 from .._kernels import indexing
 from .._kernels.buffers import Buffer
 from .._kernels.device import Device
+from .._kernels.edgewise import Mapping
 from .._kernels.formats import position_format, work_kind
 from .._kernels.messages import Message
 from .._kernels.reductions import Reduction, Segments
@@ -37,12 +38,13 @@ def _quantize(device: Device, outs: list[Buffer], x: Buffer, format: str, per_ro
     device.reduce(reduction, Segments(offsets), Extent(scale.size, length, 1, 1, 1), check=False)
 
     scales = device.table(scale)
-    device.map_edges(Message(f"scale_onto_{format}", work, [peaks]), scales, Extent(1, scale.size, scale.size, 1, 1))
+    scaling = Mapping(Message(f"scale_onto_{format}", work, [peaks]), scales)
+    device.map_edges(scaling, Extent(1, scale.size, scale.size, 1, 1))
     if x.size:
         rows = math.prod(x.shape[:1])
         divisors = Table(scales.address, 0, scales.row_stride * per_row, F32, EDGE, ROW)
         quotients = Message("quotient", work, [device.table(x), divisors])
-        device.map_edges(quotients, device.table(codes), Extent(1, rows, rows, 1, x.size // rows))
+        device.map_edges(Mapping(quotients, device.table(codes)), Extent(1, rows, rows, 1, x.size // rows))
 
 
 QUANTIZE = Primitive("quantize", ("x",), ("str format", "bool per_row"), _quantize_outputs, _quantize)

@@ -15,6 +15,7 @@ import numpy as np
 from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Device, Kernel
+from ..edgewise import Mapping, map_edges
 from ..faults import raise_fault
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows, Span, expand_offsets
@@ -26,11 +27,11 @@ from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
-from . import banking, panels, sorting, threads, tiling, unsorted
+from . import abreast, banking, panels, sorting, threads, tiling, unsorted
 from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, tuning
-from .locality import favours_target_order
+from .locality import LARGE, favours_target_order
 from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 from .winners import write_to_winners
@@ -46,6 +47,8 @@ WORTH_HUGE_PAGES = 4 << 20  # bytes
 MOST_SLICES = 16
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
 NARROW = 8  # Wider rows are worth sorting.
+SPLIT_WIDTH = 2  # Wider rows cost more to read three times than to sort.
+SPLIT_TO_SAVE_A_SORT, SPLIT_TO_FILL_LANES = 1 << 12, 1 << 16  # the fewest edges that repay the added launches
 SMALL_SCRATCH = 4096
 _Block = ctypes.c_char * SMALL_SCRATCH
 NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul"})
@@ -161,6 +164,15 @@ class HostDevice(Device):
     def divides_by_group(self, extent: Extent, format: str) -> bool:
         return extent.width <= NARROW or (ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges)
 
+    def splits_exponentials(self, extent: Extent, segments: Segments | None) -> bool:
+        """One pass would need a sort, or leave most lanes idle. It fills them for long groups of a column in order."""
+        batches, edges, groups, _, width = extent
+        if segments is None:
+            return width <= SPLIT_WIDTH and edges >= width * width * groups and batches * edges >= SPLIT_TO_SAVE_A_SORT
+        if width > 1 or not SPLIT_TO_FILL_LANES <= batches * edges < LARGE:
+            return False
+        return edges <= 16 * groups if segments.order is None else edges >= groups
+
     def write_to_winners(self, source: Table, winners: Table, out: Table, extent: Extent, is_sorted: bool) -> bool:
         row_bytes = extent.width * ITEM_SIZE[out.format]
         if out.row_stride != row_bytes or (extent.batches > 1 and out.batch_stride != extent.edges * row_bytes):
@@ -193,15 +205,20 @@ class HostDevice(Device):
         for part, narrower in panels.in_turn(self, reduction, extent, nodes):
             self._reduce(part, segments, narrower, False, extent.width)
 
+    def map_edges(self, mapping: Mapping, extent: Extent) -> None:
+        tile = self.tile_for_edges(mapping.message, mapping.out, extent, cost=4)
+        kernel = abreast.map_abreast if abreast.edges_abreast(mapping, tile) > 1 else map_edges
+        self.launch_rows(kernel, extent.edges, extent, tile, mapping, extent, tile)
+
     def map_graph(
         self, message: Message, out: Table, extent: Extent, targets: Table, sources: Table, by_target: Segments | None
     ) -> None:
         if not (by_target and by_target.order and favours_target_order(message, out, extent, targets, sources)):
-            self.map_edges(message, out, extent, targets, sources)
+            self.map_edges(Mapping(message, out, targets, sources), extent)
             return
         ascending = self.column(extent.edges, targets.format)
         self.launch(expand_offsets, extent.edges, by_target.offsets, ascending, Span(1, extent.edges, extent.groups, 1))
-        self.map_edges(message, out, extent, ascending, by_target.sources, order=by_target.order)
+        self.map_edges(Mapping(message, out, ascending, by_target.sources, order=by_target.order), extent)
 
     def _reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool, whole_row: int) -> None:
         """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a panel."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from .. import indexing
 from ..device import Device
+from ..edgewise import Mapping
 from ..formats import ITEM_SIZE
 from ..messages import Message
 from ..prefetching import CACHE_LINE
@@ -60,8 +61,7 @@ def in_turn(device: Device, reduction: Reduction, extent: Extent, nodes: int) ->
     message = reduction.message._replace(operands=[panel, *factors])
     for column in (*range(0, extent.width - width, width), extent.width - width):
         source = x.from_column(column).as_operand(GROUP).as_bits()  # A group's row is prefetched.
-        device.map_edges(
-            Message("product", source.format, [source]), panel.as_bits(), Extent(1, nodes, nodes, 1, width)
-        )
+        copy = Mapping(Message("product", source.format, [source]), panel.as_bits())
+        device.map_edges(copy, Extent(1, nodes, nodes, 1, width))
         outputs = [output.from_column(column) for output in reduction.outputs]
         yield reduction._replace(message=message, outputs=outputs), extent._replace(width=width)

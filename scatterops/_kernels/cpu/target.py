@@ -44,6 +44,8 @@ from .tuning import Tuning
 MOST_PHASES = 6
 LAST_CLAIMS = 4  # The last claims are 2^4 times shorter than the first.
 SCREENED = 8
+LN2_HIGH = 0.693359375
+LN2_LOW = math.log(2) - LN2_HIGH
 # The job starts with the fault record and two counters for each phase. Then come the address of the
 # system's yield function, what share of the tasks that are left a claim takes, and the kernel's arguments.
 ZEROED_WORDS = RECORD_WORDS + 2 * MOST_PHASES
@@ -112,7 +114,7 @@ class HostTarget(Target):
     def settle(self, value: Value) -> None:
         """Computes a vector before any later load. LLVM would load a whole row first, and spill registers."""
         bits = value.lanes * BITS[value.kind]
-        if not self.register_bits or bits < 128:
+        if not self.register_bits or bits < 128 or bits.bit_count() > 1:
             return
         if bits > self.register_bits:
             for half in value.halves():
@@ -216,16 +218,29 @@ class HostTarget(Target):
         if value.kind != F32:
             return self.math("exp", value)
         # exp(x) = 2^n exp(r), with n = round(x / ln 2). Adding 1.5 * 2^23 leaves n in the low bits.
-        rounder, ln2_high = 1.5 * 2**23, 0.693359375
+        rounder = 1.5 * 2**23
         rounded = value * (1 / math.log(2)) + rounder
         power = rounded - rounder
-        rest = (value - power * ln2_high) - power * (math.log(2) - ln2_high)
+        rest = (value - power * LN2_HIGH) - power * LN2_LOW
         # The Taylor series to the seventh power, in pairs of terms, which shortens the chain of dependencies.
         square = rest * rest
         pairs = [rest * (1 / math.factorial(n + 1)) + 1 / math.factorial(n) for n in (2, 4, 6)]
         series = (rest + square * (pairs[0] + square * (pairs[1] + square * pairs[2]))) + 1
         scale = ((rounded.view(I32) + 127) << 23).view(F32)
         return select(value < -87.5, 0, series * scale)
+
+    def log(self, value: Value) -> Value:
+        if value.kind != F32:
+            return self.math("log", value)
+        # x = 2^n (1 + r), with 1 + r between the roots of 1/2 and 2. The first of them has these bits.
+        power = (value.view(I32) - 0x3F3504F3) >> 23
+        rest = (value.view(I32) - (power << 23)).view(F32) - 1
+        # log(1 + r) = 2 atanh(s), for s = r / (2 + r). Its first term, 2s, is r - rs, which leaves r exact.
+        ratio = rest / (rest + 2)
+        square = ratio * ratio
+        series = square * (square * (2 / 5) + 2 / 3) + square * square * square * (square * (2 / 9) + 2 / 7)
+        small = power.to(F32) * LN2_LOW - ratio * (rest - series)
+        return select(value.is_nan(), value, power.to(F32) * LN2_HIGH + (rest + small))
 
     def math(self, name: str, value: Value) -> Value:
         return _intrinsic(name, value)

@@ -17,6 +17,7 @@ from .compiler import vector_bytes
 
 UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 MOST_LANES = 16
+COSTLY = 16  # a reducer that divides, or takes an exponential
 DOT_BYTES = 32  # A dot product's order of sums follows the lanes, so every CPU uses the same ones.
 PLAIN, FP8, PAIRS = "plain", "fp8", "pairs"  # how numbers are decoded
 
@@ -26,16 +27,26 @@ def plain(extent: Extent, work: str, cost: int, most_lanes: int = MOST_LANES) ->
 
 
 def for_reduction(reduction: Reduction, extent: Extent) -> Tile:
-    message = reduction.message
+    message, cost = reduction.message, REDUCERS[reduction.reducer].cost
+    if cost >= COSTLY and (whole := _in_one_vector(message, extent)):
+        return whole
     decoding = FP8 if message.operands[0].format in FP8_LARGEST else _decoding(message.tables)
     if decoding == PAIRS and len(reduction.outputs) > 1:  # An arg's masks over two registers take twice as long.
         decoding = PLAIN
-    return _tile(*_row(extent), message.work, REDUCERS[reduction.reducer].cost, MOST_LANES, vector_bytes(), decoding)
+    return _tile(*_row(extent), message.work, cost, MOST_LANES, vector_bytes(), decoding)
 
 
 def for_edges(message: Message, out: Table, extent: Extent, cost: int) -> Tile:
+    if message.has_exponential and (whole := _in_one_vector(message, extent)):
+        return whole
     register_bytes = DOT_BYTES if out.per == HEAD else vector_bytes()
     return _tile(*_row(extent), message.work, cost, MOST_LANES, register_bytes, _decoding([*message.tables, out]))
+
+
+def _in_one_vector(message: Message, extent: Extent) -> Tile | None:
+    """A vector of an odd length takes several loads, which beats doing long arithmetic on two that overlap."""
+    heads, width = _row(extent)
+    return Tile(width, 1, 1) if heads == 1 and message.work == F32 and 0 < width < 8 else None
 
 
 def _row(extent: Extent) -> tuple[int, int]:

@@ -1,0 +1,67 @@
+"""Maps several short rows side by side in one vector, with the bits that each would get alone."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ..control import Variable, loop, repeat, when
+from ..edgewise import Mapping, map_edge
+from ..messages import Edge
+from ..tables import EDGE, FEATURE, Table
+from ..target import FIRST_COLUMN, Extent, Place, Tile
+from ..values import Value, concatenate, minimum
+from .rows import HostRow
+from .target import host
+
+EDGES_AHEAD = 32
+
+
+def edges_abreast(mapping: Mapping, tile: Tile) -> int:
+    """An exponential is a long chain of steps, and several vectors of it take little longer than one lane."""
+    if mapping.out.per != FEATURE or mapping.order or tile.heads != 1 or tile.vectors != 1:
+        return 1
+    if mapping.message.has_exponential:
+        return 16 if tile.lanes <= 2 else 8 if tile.lanes <= 4 else 1
+    return 4 if tile.lanes == 1 else 1
+
+
+def map_abreast(mapping: Mapping, extent: Extent, tile: Tile) -> None:
+    """From the first edge with no group, the rest of a range goes one by one."""
+    count = edges_abreast(mapping, tile)
+    for begin, end, row in host().row_ranges(extent.edges, extent, tile):
+        position, stop = Variable(begin), Variable(end)
+        for _ in repeat(lambda: position.get() + count <= stop.get()):  # noqa: B023
+            first, edges = position.get(), []
+            stop.set(first)
+            if mapping.message.has_exponential:
+                _prefetch(mapping, row, minimum(first + EDGES_AHEAD, extent.edges - count), count)
+            with contextlib.ExitStack() as all_grouped:
+                for ahead in range(count):
+                    edges.append(mapping.edge_at(row.batch, first + ahead, extent))
+                    all_grouped.enter_context(when(edges[-1].group.below(extent.groups), likely=True))
+                _write(mapping, row, edges)
+                position.add(count)
+                stop.set(end)
+        for alone in loop(position.get(), end):
+            map_edge(mapping, alone, row, extent, tile)
+
+
+def _prefetch(mapping: Mapping, row: HostRow, first: Value, count: int) -> None:
+    for ahead in range(count):
+        edge = mapping.edge_at(row.batch, first + ahead, row.extent)
+        for table in mapping.message.tables:
+            if table.role != EDGE:
+                table.prefetch(FIRST_COLUMN._replace(batch=row.batch), edge.row_of(table))
+
+
+def _fetch(table: Table, place: Place, edges: list[Edge]) -> Value:
+    if table.role == EDGE and place.lanes == 1:
+        return table.fetch_rows(place, edges[0].id, len(edges))
+    return concatenate([table.fetch(place, edge.row_of(table)).spread(place.lanes) for edge in edges])
+
+
+def _write(mapping: Mapping, row: HostRow, edges: list[Edge]) -> None:
+    message, (place,) = mapping.message, row.places()
+    ids = concatenate([edge.id.spread(place.lanes) for edge in edges])
+    fetched = [_fetch(table, place, edges) for table in message.tables]
+    mapping.out.store_rows(place, edges[0].id, message.value(place._replace(lanes=ids.lanes), Edge(ids), fetched))

@@ -1,0 +1,148 @@
+"""Softmax and logsumexp of short rows, which the CPU takes in several passes and maps side by side."""
+
+import numpy as np
+import pytest
+
+import scatterops as so
+from scatterops._kernels.cpu.device import SPLIT_TO_FILL_LANES
+
+from . import reference
+from .graphs import GRAPHS, offsets_of
+from .libraries import BFLOAT16
+
+EDGES = SPLIT_TO_FILL_LANES + 21
+GROUPINGS = ["index", "groups", "sorted groups"]
+
+
+def scores(shape, dtype=np.float32):
+    return (4 * np.random.default_rng(0).standard_normal(shape)).astype(dtype)
+
+
+def grouped(grouping, index, size):
+    """The index that the edges have, and what to pass for it."""
+    index = np.sort(index) if grouping == "sorted groups" else index
+    return index, index if grouping == "index" else so.Groups(index, size)
+
+
+@np.errstate(invalid="ignore")
+def logsumexp(src, index, size):
+    """-inf for an empty group."""
+    totals = np.full((size, *src.shape[1:]), -np.inf)
+    np.logaddexp.at(totals, index, src.astype(float))
+    return totals
+
+
+def check_all_three(src, index, given, size):
+    totals = logsumexp(src, index, size)
+    logs = src.astype(float) - totals[index]
+    totals[np.bincount(index, minlength=size) == 0] = 0
+    reference.assert_matches(so.scatter_logsumexp(src, given, 0, dim_size=size), totals, src.dtype, magnitude=10)
+    reference.assert_matches(so.scatter_log_softmax(src, given, 0, dim_size=size), logs, src.dtype, magnitude=10)
+    reference.assert_matches(so.scatter_softmax(src, given, 0, size), np.exp(logs), src.dtype, magnitude=1)
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("size", [300, EDGES // 10, EDGES // 4, EDGES, 2 * EDGES])
+def test_groups_of_every_length(size, graph, grouping):
+    check_all_three(scores(EDGES), *grouped(grouping, GRAPHS[graph](EDGES, size), size), size)
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [*((width, np.float32) for width in range(2, 8)), (1, BFLOAT16), (3, BFLOAT16), (1, np.float64), (2, np.float64)],
+)
+def test_short_rows_within_longer_ones(width, dtype, grouping):
+    src = scores((EDGES, 9), dtype)[:, 1 : 1 + width]
+    check_all_three(src, *grouped(grouping, GRAPHS["hub"](EDGES, 5000), 5000), 5000)
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_what_is_not_finite_stays_in_its_own_group(grouping):
+    index, given = grouped(grouping, np.arange(EDGES) % (EDGES // 8), EDGES // 8)
+    src = np.zeros(EDGES, np.float32)
+    masked, half_masked, with_nan, with_inf, huge = (np.flatnonzero(index == group) for group in range(100, 105))
+    src[masked], src[half_masked[4:]], src[with_nan[3]], src[with_inf[2:4]] = -np.inf, -np.inf, np.nan, np.inf
+    src[huge] = [3e38, -3e38] * 4
+    np.testing.assert_allclose(
+        so.scatter_logsumexp(src, given)[99:106],
+        [np.log(8), -np.inf, np.log(4), np.nan, np.inf, 3e38, np.log(8)],
+        rtol=2e-7,
+    )
+    expected = np.where(np.bincount(index)[index] == 8, 1 / 8, 1 / 9).astype(np.float32)
+    expected[masked], expected[with_nan], expected[with_inf] = 0, np.nan, np.nan
+    expected[half_masked], expected[huge] = [0.25] * 4 + [0] * 4, [0.25, 0] * 4
+    np.testing.assert_array_equal(so.scatter_softmax(src, given), expected)
+    np.testing.assert_allclose(np.exp(so.scatter_log_softmax(src, given)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_out_counts_as_one_more_element(grouping):
+    index, given = grouped(grouping, GRAPHS["power_law"](EDGES, 9000), 9000)
+    src, start = scores(EDGES), scores(9000)[::-1]
+    out = so.scatter_logsumexp(src, given, out=start.copy())
+    reference.assert_matches(out, np.logaddexp(start, logsumexp(src, index, 9000)), src.dtype, magnitude=10)
+
+
+def test_a_bad_index_leaves_out_alone():
+    index, out = np.arange(EDGES) % 50, np.ones(50, np.float32)
+    index[-30] = 50
+    with pytest.raises(IndexError, match=f"has 50 at position {EDGES - 30}"):
+        so.scatter_logsumexp(scores(EDGES), index, out=out)
+    assert (out == 1).all()
+
+
+@pytest.mark.parametrize("grouping", [*GROUPINGS, "an index for each"])
+def test_batches(grouping):
+    src, index = scores((5, EDGES // 4)), GRAPHS["hub"](EDGES // 4, 2000)
+    index, given = grouped(grouping, index, 2000)
+    rows = [np.roll(index, batch * (grouping not in GROUPINGS)) for batch in range(5)]
+    expected = [np.exp(x - logsumexp(x, row, 2000)[row]) for x, row in zip(src, rows, strict=True)]
+    result = so.scatter_softmax(src, given if grouping in GROUPINGS else np.stack(rows), 1)
+    reference.assert_matches(result, np.stack(expected), src.dtype)
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 5), (0, 40), (3, 0), (40, 40)])
+def test_rows_in_no_group(before, after):
+    index, src = np.sort(GRAPHS["hub"](EDGES, 9000)), scores(before + EDGES + after)
+    inside = src[before:][:EDGES]
+    expected = np.pad(np.exp(inside - logsumexp(inside, index, 9000)[index]), (before, after))
+    result = so.scatter_softmax(src, so.Groups.from_indptr(before + offsets_of(index, 9000)))
+    reference.assert_matches(result, expected, src.dtype)
+
+
+def test_a_hub_does_not_stall():
+    edges = 20_000_000
+    total = so.scatter_logsumexp(np.broadcast_to(np.float32(0), edges), np.zeros(edges, np.int8))
+    assert total == pytest.approx(np.log(edges), rel=1e-7)
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_the_logarithm_is_within_a_rounding(width):
+    """A group of zeros has their number as its exact total."""
+    counts = np.array([*range(1, 3000), *(round(2 ** (half / 2)) + step for half in range(24, 37) for step in (-1, 0))])
+    zeros = np.broadcast_to(np.float32(0), (counts.sum(), width))
+    logs = so.scatter_logsumexp(zeros, so.Groups.from_indptr(np.cumsum([0, *counts])), 0)
+    np.testing.assert_array_max_ulp(logs[:, -1], np.log(counts).astype(np.float32), 1)
+
+
+@pytest.mark.parametrize("position", [0, 1, 3, 4, 9998, 10_001])
+def test_a_gather_finds_a_bad_key_anywhere_among_those_side_by_side(position):
+    index = np.zeros(10_002, int)
+    index[position] = -1
+    with pytest.raises(IndexError, match=f"has -1 at position {position},"):
+        so.gather(np.ones(3, np.float32), index)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 6])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_gradients(name, width):
+    torch = pytest.importorskip("torch")
+    src = torch.tensor(scores((EDGES, width)), requires_grad=True)
+    index = torch.arange(EDGES)[: EDGES // 8 * 8] % (EDGES // 8)
+    result = getattr(so, f"scatter_{name}")(src[: len(index)], index, 0)
+    expected = getattr(torch, name)(src[: len(index)].double().view(8, -1, width), 0).view(result.shape)
+    upstream = torch.cos(torch.arange(result.numel())).view(result.shape)
+    found, wanted = (torch.autograd.grad(value, src, upstream.to(value))[0] for value in (result, expected))
+    torch.testing.assert_close(found, wanted)
