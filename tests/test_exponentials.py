@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu.device import SPLIT_TO_FILL_LANES
+from scatterops._frameworks.numpy import NUMPY
+from scatterops._kernels.buffers import HOST
+from scatterops._kernels.cpu.device import SPLIT_TO_FILL_LANES, HostDevice
+from scatterops._kernels.cpu.target import host
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
@@ -118,13 +121,17 @@ def test_a_hub_does_not_stall():
     assert total == pytest.approx(np.log(edges), rel=1e-7)
 
 
-@pytest.mark.parametrize("width", [1, 8])
-def test_the_logarithm_is_within_a_rounding(width):
-    """A group of zeros has their number as its exact total."""
-    counts = np.array([*range(1, 3000), *(round(2 ** (half / 2)) + step for half in range(24, 37) for step in (-1, 0))])
-    zeros = np.broadcast_to(np.float32(0), (counts.sum(), width))
-    logs = so.scatter_logsumexp(zeros, so.Groups.from_indptr(np.cumsum([0, *counts])), 0)
-    np.testing.assert_array_max_ulp(logs[:, -1], np.log(counts).astype(np.float32), 1)
+def test_the_logarithm_is_within_a_unit_in_the_last_place():
+    """No call shows it alone, since a total has the rounding of its exponentials."""
+
+    def logarithms(source, out, vectors):
+        for vector in host().each(vectors):
+            host().store(out + 32 * vector, host().log(host().load(source + 32 * vector, "float32", 8)))
+
+    totals = np.geomspace(1, 2.0**64, 1 << 20).astype(np.float32)
+    logs, expected = np.empty_like(totals), np.log(totals.astype(float))
+    HostDevice(HOST, NUMPY.allocate).launch(logarithms, 0, totals.ctypes.data, logs.ctypes.data, len(logs) // 8)
+    assert (abs(logs - expected) < np.spacing(expected.astype(np.float32))).all()
 
 
 @pytest.mark.parametrize("position", [0, 1, 3, 4, 9998, 10_001])
