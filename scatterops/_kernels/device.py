@@ -120,7 +120,7 @@ class Device(abc.ABC):
         return False
 
     def splits_exponentials(self, extent: Extent, segments: Segments | None) -> bool:
-        """Whether a sum of exponentials is faster in several passes, with a number of scratch for each one."""
+        """Whether a sum of exponentials is faster in several passes, which keep them all in scratch."""
         return False
 
     def write_to_winners(self, source: Table, winners: Table, out: Table, extent: Extent, is_sorted: bool) -> bool:

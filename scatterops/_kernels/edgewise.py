@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .control import Variable, branch, when
@@ -37,32 +38,32 @@ class Mapping(NamedTuple):
 
 
 def map_edges(mapping: Mapping, extent: Extent, tile: Tile) -> None:
-    for position, row in target().rows(extent.edges, extent, tile):
-        map_edge(mapping, position, row, extent, tile)
+    map_one_by_one(mapping, target().rows(extent.edges, extent, tile), extent, tile)
 
 
-def map_edge(mapping: Mapping, position: Value, row: Row, extent: Extent, tile: Tile) -> None:
+def map_one_by_one(mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: Extent, tile: Tile) -> None:
     message, out = mapping.message, mapping.out
     row_bytes = maximum(extent.heads * extent.width * ITEM_SIZE[message.tables[0].format], 1)
     edges_ahead = clamp(SCATTERED_BYTES_AHEAD // row_bytes, 16, 64)
-    edge = mapping.edge_at(row.batch, position, extent)
-    later = mapping.edge_at(row.batch, minimum(position + edges_ahead, extent.edges - 1), extent)
-    scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
-    if mapping.order is not None:
-        out.prefetch(FIRST_COLUMN, later.id)
-    ahead = prefetch_scattered(scattered, row.batch, later, extent, tile)
-    with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):
-        with grouped:
-            if out.per == HEAD:
-                forestall_overrun(scattered, row.batch, edge, extent)
-                _write_sums(message, out, row, edge, tile, ahead)
-            else:
-                _write_whole(message, out, row, edge, ahead)
-        with alone:
-            if mapping.check and mapping.keys is not None:
-                check_key(mapping.keys, first_key(mapping.key_rows, row.batch, extent) + position, extent.groups)
-            for place in row.places():
-                out.store(place, edge.id, constant(mapping.absent, message.work))
+    for position, row in rows:
+        edge = mapping.edge_at(row.batch, position, extent)
+        later = mapping.edge_at(row.batch, minimum(position + edges_ahead, extent.edges - 1), extent)
+        scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
+        if mapping.order is not None:
+            out.prefetch(FIRST_COLUMN, later.id)
+        ahead = prefetch_scattered(scattered, row.batch, later, extent, tile)
+        with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):
+            with grouped:
+                if out.per == HEAD:
+                    forestall_overrun(scattered, row.batch, edge, extent)
+                    _write_sums(message, out, row, edge, tile, ahead)
+                else:
+                    _write_whole(message, out, row, edge, ahead)
+            with alone:
+                if mapping.check and mapping.keys is not None:
+                    check_key(mapping.keys, first_key(mapping.key_rows, row.batch, extent) + position, extent.groups)
+                for place in row.places():
+                    out.store(place, edge.id, constant(mapping.absent, message.work))
 
 
 def _write_whole(message: Message, out: Table, row: Row, edge: Edge, ahead: Prefetch) -> None:

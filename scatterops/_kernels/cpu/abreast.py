@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 from ..control import Variable, loop, repeat, when
-from ..edgewise import Mapping, map_edge
+from ..edgewise import Mapping, map_one_by_one
 from ..messages import Edge
 from ..tables import EDGE, FEATURE, Table
 from ..target import FIRST_COLUMN, Extent, Place, Tile
@@ -26,7 +27,11 @@ def edges_abreast(mapping: Mapping, tile: Tile) -> int:
 
 
 def map_abreast(mapping: Mapping, extent: Extent, tile: Tile) -> None:
-    """From the first edge with no group, the rest of a range goes one by one."""
+    map_one_by_one(mapping, _rows_left(mapping, extent, tile), extent, tile)
+
+
+def _rows_left(mapping: Mapping, extent: Extent, tile: Tile) -> Iterator[tuple[Value, HostRow]]:
+    """Maps each range side by side until its last few edges, or one with no group, and loops over the rest."""
     count = edges_abreast(mapping, tile)
     for begin, end, row in host().row_ranges(extent.edges, extent, tile):
         position, stop = Variable(begin), Variable(end)
@@ -43,7 +48,7 @@ def map_abreast(mapping: Mapping, extent: Extent, tile: Tile) -> None:
                 position.add(count)
                 stop.set(end)
         for alone in loop(position.get(), end):
-            map_edge(mapping, alone, row, extent, tile)
+            yield alone, row
 
 
 def _prefetch(mapping: Mapping, row: HostRow, first: Value, count: int) -> None:

@@ -165,7 +165,7 @@ class HostDevice(Device):
         return extent.width <= NARROW or (ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges)
 
     def splits_exponentials(self, extent: Extent, segments: Segments | None) -> bool:
-        """One pass would need a sort, or leave most lanes idle. It fills them for long groups of a column in order."""
+        """It must save a sort, or fill lanes that one pass leaves idle: those of short or scattered groups."""
         batches, edges, groups, _, width = extent
         if segments is None:
             return width <= SPLIT_WIDTH and edges >= width * width * groups and batches * edges >= SPLIT_TO_SAVE_A_SORT
