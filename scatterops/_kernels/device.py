@@ -15,6 +15,7 @@ from .edgewise import Mapping, map_edges
 from .formats import ITEM_SIZE
 from .indexing import KeyRows
 from .messages import Message
+from .prefetching import CACHE_LINE
 from .reductions import Reduction, Segments
 from .tables import EDGE, FEATURE, Table
 from .target import Extent, Tile
@@ -142,6 +143,10 @@ class Device(abc.ABC):
     def scratch(self, size: int) -> int:
         """The address of `size` bytes."""
         return self.empty((size,), "uint8").address
+
+    def aligned_scratch(self, size: int) -> int:
+        """The same, from the start of a cache line."""
+        return (self.scratch(size + CACHE_LINE) + (CACHE_LINE - 1)) & -CACHE_LINE
 
     def column(self, count: int, format: str) -> Table:
         """A 1-D table in scratch memory."""

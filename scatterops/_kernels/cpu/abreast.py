@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from ..control import Variable, loop, repeat, when
 from ..edgewise import Mapping, map_one_by_one
 from ..messages import Edge
+from ..prefetching import prefetch_scattered
 from ..tables import EDGE, FEATURE, Table
-from ..target import FIRST_COLUMN, Extent, Place, Tile
+from ..target import Extent, Place, Tile
 from ..values import Value, concatenate, minimum
 from .rows import HostRow
 from .target import host
@@ -52,11 +53,10 @@ def _rows_left(mapping: Mapping, extent: Extent, tile: Tile) -> Iterator[tuple[V
 
 
 def _prefetch(mapping: Mapping, row: HostRow, first: Value, count: int) -> None:
+    scattered = [table for table in mapping.message.tables if table.role != EDGE]
     for ahead in range(count):
-        edge = mapping.edge_at(row.batch, first + ahead, row.extent)
-        for table in mapping.message.tables:
-            if table.role != EDGE:
-                table.prefetch(FIRST_COLUMN._replace(batch=row.batch), edge.row_of(table))
+        later = mapping.edge_at(row.batch, first + ahead, row.extent)
+        prefetch_scattered(scattered, row.batch, later, row.extent, row.tile)
 
 
 def _fetch(table: Table, place: Place, edges: list[Edge]) -> Value:

@@ -21,7 +21,6 @@ from ..formats import ITEM_SIZE
 from ..indexing import KeyRows, Span, expand_offsets
 from ..merge_path import Chunks
 from ..messages import Message
-from ..prefetching import CACHE_LINE
 from ..reducers import REDUCERS
 from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, Table
@@ -152,9 +151,6 @@ class HostDevice(Device):
         self.free, self.room = address + taken, self.room - taken
         return address
 
-    def _aligned_scratch(self, size: int) -> int:
-        return (self.scratch(size + CACHE_LINE) + (CACHE_LINE - 1)) & -CACHE_LINE
-
     def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
         return tiling.plain(extent, work, cost, most_lanes)
 
@@ -230,7 +226,7 @@ class HostDevice(Device):
         braiding = Braiding(1, States.at(0, 0)) if tuning().braids and _may_braid(reduction, segments, tile) else None
         if braiding and self._is_worth_braiding(extent, message.tables[0].format, count):
             count = (count + STRANDS - 1) & -STRANDS
-            states = self._aligned_scratch(extent.batches * count * row_bytes)
+            states = self.aligned_scratch(extent.batches * count * row_bytes)
             braiding = Braiding(STRANDS, States.at(states, STRANDS * row_bytes))
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
@@ -255,7 +251,7 @@ class HostDevice(Device):
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
         is_in_place = is_large and slices == 1 and unsorted.is_laid_out_as_states(reduction, extent, row_bytes)
-        table = reduction.outputs[0].address if is_in_place else self._aligned_scratch(rows * row_bytes)
+        table = reduction.outputs[0].address if is_in_place else self.aligned_scratch(rows * row_bytes)
         banks = banking.Banks.allocate(self, extent, slices, row_bytes) if is_banked else None
         arguments = reduction, keys, key_rows, States.at(table, row_bytes), banks, slices, extent, tile, check
         self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)

@@ -56,8 +56,7 @@ def in_turn(device: Device, reduction: Reduction, extent: Extent, nodes: int) ->
     """Each panel's part of the reduction. All share one copy, and the last is moved back to end with the row."""
     x, *factors = reduction.message.operands
     width = PANEL_BYTES // ITEM_SIZE[x.format]
-    address = (device.scratch(nodes * PANEL_BYTES + CACHE_LINE) + CACHE_LINE - 1) & -CACHE_LINE
-    panel = Table(address, 0, PANEL_BYTES, x.format, x.role)
+    panel = Table(device.aligned_scratch(nodes * PANEL_BYTES), 0, PANEL_BYTES, x.format, x.role)
     message = reduction.message._replace(operands=[panel, *factors])
     for column in (*range(0, extent.width - width, width), extent.width - width):
         source = x.from_column(column).as_operand(GROUP).as_bits()  # A group's row is prefetched.
