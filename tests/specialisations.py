@@ -30,6 +30,8 @@ def call_every_kernel():
     so.propagate(x[:300].astype(E4M3), graph, x[:, 0])
     so.edge_dot(x[:300], x[:300], graph)
     so.propagate(x[:300].astype(BFLOAT16), graph, x[:, 0].astype(BFLOAT16))
+    heads = np.ones((300, 6, 5), BFLOAT16)
+    so.propagate(heads, graph, so.edge_dot(heads, heads, graph))
 
 
 def launches_on_cuda(monkeypatch):

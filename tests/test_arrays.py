@@ -143,6 +143,7 @@ def test_arrays_that_touch_a_page_boundary(width, dtype, at_end):
     np.testing.assert_array_equal(so.gather(out, unsorted, 0, src), counts[index])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize(("width", "dtype"), [(1, np.float32), (3, np.float32), (5, np.float16), (7, np.float32)])
 def test_exponentials_of_short_rows_at_a_page_boundary(width, dtype, at_end):
@@ -151,6 +152,16 @@ def test_exponentials_of_short_rows_at_a_page_boundary(width, dtype, at_end):
     src, index, out = (between_guard_pages(array, at_end) for array in arrays)
     np.testing.assert_array_equal(so.scatter_softmax(src, index, 0), 1 / 128)
     np.testing.assert_array_equal(so.scatter_logsumexp(src, index, 0, out), dtype(np.log(128)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(("heads", "width", "dtype"), [(3, 2, np.float32), (7, 3, BFLOAT16), (11, 2, np.float32)])
+def test_weights_of_several_heads_at_a_page_boundary(heads, width, dtype, at_end):
+    """A vector of features takes an odd number of them."""
+    arrays = np.ones((8, heads, width), dtype), np.full((64, heads), 2, dtype)
+    x, weight = (between_guard_pages(array, at_end) for array in arrays)
+    np.testing.assert_array_equal(so.propagate(x, np.tile(np.arange(8), (2, 8)), weight), 16)
 
 
 def test_lazy_negation_and_conjugation():

@@ -17,7 +17,7 @@ EDGES, SOURCES, TARGETS = 9000, 500, 300
 def panelled(monkeypatch):
     """The widths of the calls that have gone by panels."""
     widths, in_turn = [], panels.in_turn
-    monkeypatch.setattr(panels, "in_turn", lambda *call: widths.append(call[2].width) or in_turn(*call))
+    monkeypatch.setattr(panels, "in_turn", lambda *call: widths.append(call[3].width) or in_turn(*call))
     return widths
 
 
@@ -65,11 +65,13 @@ def test_panels_give_the_bits_of_whole_rows(assert_same_bits, graph, is_sorted, 
     assert_same_bits(calls, panelled_calls=3)
 
 
+@pytest.mark.parametrize("shape", [(130,), (2, 70)])
 @pytest.mark.parametrize(("reduce", "panelled_calls"), [("sum", 2), ("mean", 2), ("max", 1)])
-def test_panels_give_the_gradients_of_whole_rows(assert_same_bits, reduce, panelled_calls):
+def test_panels_give_the_gradients_of_whole_rows(assert_same_bits, reduce, panelled_calls, shape):
     torch = pytest.importorskip("torch")
     graph = so.Graph(torch.from_numpy(np.random.default_rng(0).integers(0, SOURCES, (2, EDGES))), SOURCES)
-    x, weight = (torch.from_numpy(array).requires_grad_() for array in (numbers(SOURCES, 130), numbers(EDGES)))
+    arrays = numbers(SOURCES, *shape), numbers(EDGES, *shape[:-1])
+    x, weight = (torch.from_numpy(array).requires_grad_() for array in arrays)
 
     def step():
         result = so.propagate(x, graph, weight, reduce=reduce)
@@ -78,8 +80,18 @@ def test_panels_give_the_gradients_of_whole_rows(assert_same_bits, reduce, panel
     assert_same_bits(step, panelled_calls)
 
 
-@pytest.mark.parametrize("shape", [(2, 128), (256,)])
-def test_weights_for_each_head_or_feature_keep_whole_rows(assert_same_bits, shape):
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 64), np.float32), ((3, 141), BFLOAT16), ((2, 300), E4M3)])
+def test_each_head_has_panels_of_its_own(assert_same_bits, is_sorted, shape, dtype):
+    """With strided weights, and a last panel that must not reach into the next head."""
+    x, weight = numbers(SOURCES, *shape).astype(dtype), numbers(EDGES, 5)[::-1, 1 : 1 + shape[0]]
+    graph = so.Graph(ends_of("power_law", is_sorted), (SOURCES, TARGETS))
+    scale = {"scale": abs(numbers(SOURCES))} if dtype == E4M3 else {}
+    assert_same_bits(lambda: [so.propagate(x, graph, weight, name, **scale) for name in ("sum", "max")], 2)
+
+
+@pytest.mark.parametrize("shape", [(8, 32), (256,)])
+def test_weights_for_short_heads_or_each_feature_keep_whole_rows(assert_same_bits, shape):
     x, weight = numbers(SOURCES, *shape), numbers(EDGES, shape[0])
     graph = so.Graph(ends_of("hub"), (SOURCES, TARGETS))
     assert_same_bits(lambda: [so.propagate(x, graph, weight)], panelled_calls=0)

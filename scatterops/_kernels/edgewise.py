@@ -14,7 +14,7 @@ from .messages import Edge, Message
 from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, forestall_overrun, prefetch_scattered
 from .tables import EDGE, HEAD, Table
 from .target import FIRST_COLUMN, Extent, Place, Row, Tile, target
-from .values import Value, clamp, constant, maximum, minimum, select
+from .values import Value, clamp, constant, fold_each, maximum, minimum, select
 
 
 class Mapping(NamedTuple):
@@ -72,10 +72,13 @@ def _write_whole(message: Message, out: Table, row: Row, edge: Edge, ahead: Pref
 
 
 def _write_sums(message: Message, out: Table, row: Row, edge: Edge, tile: Tile, ahead: Prefetch) -> None:
-    for head in row.heads():
-        sums = Variable(constant(0, message.work, tile.lanes))
-        for place in ahead.during(row.places_in(head, is_hot=True)):
-            sums.set(select(place.fresh(), message.added_to(sums.get(), place, edge), sums.get()))
-        total = row.total(sums.get().fold(operator.add))
+    for heads in row.runs_of_heads():
+        partials = []
+        for number, head in enumerate(heads):
+            sums = Variable(constant(0, message.work, tile.lanes))
+            for place in ahead.during(row.places_in(head, is_hot=True), first_turn=number * tile.vectors):
+                sums.set(select(place.fresh(), message.added_to(sums.get(), place, edge), sums.get()))
+            partials.append(sums.get())
+        totals = row.total(fold_each(partials, operator.add))
         with when(row.is_leader()):
-            out.store(Place(row.batch, head, 0, 1, 0), edge.id, total)
+            out.store(Place(row.batch, heads[0], 0, 1, 0), edge.id, totals)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .formats import ITEM_SIZE
 from .messages import Edge
-from .tables import FEATURE, Table
+from .tables import FEATURE, HEAD, ROW, Table
 from .target import FIRST_COLUMN, Extent, Place, Tile, target
 
 CACHE_LINE = 64
@@ -20,8 +20,8 @@ class Prefetch(NamedTuple):
     tables: list[Table]
     later: Edge
 
-    def during(self, places: Iterable[Place]) -> Iterator[Place]:
-        for turn, place in enumerate(places):
+    def during(self, places: Iterable[Place], first_turn: int = 0) -> Iterator[Place]:
+        for turn, place in enumerate(places, first_turn):
             for table in self.tables:
                 if turn * place.lanes * ITEM_SIZE[table.format] % CACHE_LINE == 0:
                     table.prefetch(place, self.later.row_of(table))
@@ -38,7 +38,10 @@ def prefetch_scattered(
     wide, first = [], FIRST_COLUMN._replace(batch=batch)
     for table in tables:
         row, item = later.row_of(table), ITEM_SIZE[table.format]
-        if table.per != FEATURE or 0 < tile.heads * tile.vectors * tile.lanes * item <= 16:
+        if table.per == HEAD:
+            for head in (0, (tile.joined[0] if tile.joined else extent.heads) - 1):
+                table.prefetch(first._replace(head=head), row)
+        elif table.per == ROW or 0 < tile.heads * tile.vectors * tile.lanes * item <= 16:
             table.prefetch(first, row)
         elif leading_lines:
             for line in range(leading_lines):

@@ -63,7 +63,7 @@ class Table:
 
     def fetch(self, place: Place, row: Any) -> Value:
         """The stored bits. Decoding waits for them, so a kernel that wants loads in flight does it later."""
-        lanes = place.lanes if self.per == FEATURE else 1
+        lanes = {FEATURE: place.lanes, HEAD: max(place.lane_heads, default=0) + 1, ROW: 1}[self.per]
         return target().load(self.address_of(place, row), FORMATS[self.format].stored, lanes)
 
     def fetch_rows(self, place: Place, first: Value, count: int) -> Value:
@@ -77,10 +77,12 @@ class Table:
 
     def load(self, place: Place, row: Any) -> Value:
         bits = self.fetch(place, row)
+        if self.per == HEAD and bits.lanes > 1:
+            return self.decode(bits).shuffle(place.lane_heads)
         return decode_pairs(self.format, bits) if place.is_paired and bits.lanes > 1 else self.decode(bits)
 
     def store(self, place: Place, row: Any, value: Value) -> None:
-        lanes = place.lanes if self.per == FEATURE else 1
+        lanes = place.lanes if self.per == FEATURE else value.lanes
         is_paired = place.is_paired and value.lanes > 1
         bits = encode_pairs(self.format, value) if is_paired else FORMATS[self.format].encode(value)
         target().store(self.address_of(place, row), bits.spread(lanes))

@@ -30,6 +30,8 @@ class Tile(NamedTuple):
     vectors: int = 0  # vectors in a head, where their loop is unrolled
     team: int = 1  # CUDA threads that share a row
     is_paired: bool = False  # as in `Place`
+    heads_abreast: int = 1  # heads whose dot products are summed in one vector
+    joined: tuple[int, int] | None = None  # the true heads and width of a row that is covered as one head
 
     def vectors_in(self, width: Any) -> Any:
         return self.vectors or (width + (self.lanes - 1)) // self.lanes
@@ -45,6 +47,7 @@ class Place(NamedTuple):
     slot: Any  # the vector's number in the row
     repeated: Any = 0  # leading lanes that the previous vector also covers
     is_paired: bool = False  # In registers the even columns come first, and then the odd ones.
+    lane_heads: tuple[int, ...] = ()  # each lane's head, counted from `head`, where a vector may span several
 
     def fresh(self) -> Value:
         columns = lane_numbers(self.lanes)
@@ -61,6 +64,10 @@ class Row(abc.ABC):
 
     @abc.abstractmethod
     def heads(self) -> Iterable[Any]: ...
+
+    def runs_of_heads(self) -> Iterable[list[Any]]:
+        """Consecutive heads to take together. The last run may repeat some."""
+        return ([head] for head in self.heads())
 
     @abc.abstractmethod
     def places_in(self, head: Any, is_hot: bool = False) -> Iterator[Place]:

@@ -187,6 +187,16 @@ def concatenate(parts: Sequence[Value]) -> Value:
     return Value(builder().shuffle_vector(low.node, high.node, lanes), low.kind)
 
 
+def fold_each(parts: Sequence[Value], operation: Callable[[Value, Value], Value]) -> Value:
+    """A lane for each part's `fold`. Side by side, the parts share their shuffles."""
+    padding = [parts[0]] * ((1 << (len(parts) - 1).bit_length()) - len(parts))
+    joined, half = concatenate([*parts, *padding]), parts[0].lanes
+    while half := half // 2:
+        lower = [lane for lane in range(joined.lanes) if not lane & half]
+        joined = operation(joined.shuffle(lower), joined.shuffle([lane + half for lane in lower]))
+    return joined.shuffle(range(len(parts))) if padding else joined
+
+
 def lane_numbers(lanes: int) -> Value:
     return vector([constant(lane, I32) for lane in range(lanes)])
 

@@ -197,9 +197,8 @@ class HostDevice(Device):
         if not panels.are_worthwhile(reduction, segments, extent, nodes):
             self.reduce(reduction, segments, extent, check=False)
             return
-        reduction, segments = panels.with_weights_in_order(self, reduction, segments, extent.edges)
-        for part, narrower in panels.in_turn(self, reduction, extent, nodes):
-            self._reduce(part, segments, narrower, False, extent.width)
+        for part in panels.in_turn(self, reduction, segments, extent, nodes):
+            self._reduce(*part, False, extent.heads * extent.width)
 
     def map_edges(self, mapping: Mapping, extent: Extent) -> None:
         tile = self.tile_for_edges(mapping.message, mapping.out, extent, cost=4)
@@ -219,6 +218,8 @@ class HostDevice(Device):
     def _reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool, whole_row: int) -> None:
         """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a panel."""
         message, tile = reduction.message, tiling.for_reduction(reduction, extent)
+        if tile.joined:
+            extent = extent._replace(heads=1, width=extent.heads * extent.width)
         items = extent.edges + extent.groups
         across = _column_tile(reduction, segments, extent)
         count, length = _cut(items, whole_row, across is not None)

@@ -20,12 +20,22 @@ class HostRow(Row):
     def heads(self) -> Iterable[Any]:
         return range(self.tile.heads) if self.tile.heads else loop(0, self.extent.heads)
 
+    def runs_of_heads(self) -> Iterator[list[Any]]:
+        run, heads = self.tile.heads_abreast, self.extent.heads
+        if run == self.tile.heads:
+            yield list(range(run))
+            return
+        for start in loop(0, heads, run):
+            first = minimum(start, heads - run)
+            yield [first + later for later in range(run)]
+
     def _place(self, head: Any, number: Any, column: Any = None) -> Place:
         lanes, width = self.tile.lanes, self.extent.width
         repeated = 0 if column is None or lanes == 1 else number * lanes - column
         slot = head * self.tile.vectors_in(width) + number
         first = head * width + (number * lanes - repeated)
-        return Place(self.batch, head, first, lanes, slot, repeated, self.tile.is_paired)
+        place = Place(self.batch, head, first, lanes, slot, repeated, self.tile.is_paired)
+        return _across_heads(place, *self.tile.joined) if self.tile.joined else place
 
     def _place_within(self, head: Any, number: Value) -> Place:
         """For a vector that may be the head's last."""
@@ -71,6 +81,14 @@ class HostRow(Row):
 
     def is_leader(self) -> Value:
         return constant(True, BOOL)
+
+
+def _across_heads(place: Place, heads: int, width: int) -> Place:
+    """Says which of the true heads each lane is in."""
+    first = min(place.slot * place.lanes, heads * width - place.lanes)
+    columns, head = range(first, first + place.lanes), first // width
+    in_lanes = [*columns[::2], *columns[1::2]] if place.is_paired else columns
+    return place._replace(head=head, lane_heads=tuple(column // width - head for column in in_lanes))
 
 
 def _from_both_ends(places: list[Place], run: int) -> list[Place]:

@@ -16,7 +16,7 @@ from ..values import F32
 from .compiler import vector_bytes
 
 UNROLLED_COST, UNROLLED_VECTORS = 32, 16
-MOST_LANES = 16
+MOST_LANES, HEADS_ABREAST = 16, 8
 COSTLY = 16  # a reducer that divides, or takes an exponential
 DOT_BYTES = 32  # A dot product's order of sums follows the lanes, so every CPU uses the same ones.
 PLAIN, FP8, PAIRS = "plain", "fp8", "pairs"  # how numbers are decoded
@@ -33,14 +33,23 @@ def for_reduction(reduction: Reduction, extent: Extent) -> Tile:
     decoding = FP8 if message.operands[0].format in FP8_LARGEST else _decoding(message.tables)
     if decoding == PAIRS and len(reduction.outputs) > 1:  # An arg's masks over two registers take twice as long.
         decoding = PLAIN
-    return _tile(*_row(extent), message.work, cost, MOST_LANES, vector_bytes(), decoding)
+    (heads, width), choices = _row(extent), (message.work, cost, MOST_LANES, vector_bytes(), decoding)
+    # Only an unrolled row knows each lane's head when it is compiled.
+    if heads > 1 and (as_one_head := _tile(1, heads * width, *choices)).vectors:
+        return as_one_head._replace(joined=(heads, width))
+    return _tile(heads, width, *choices)
 
 
 def for_edges(message: Message, out: Table, extent: Extent, cost: int) -> Tile:
     if message.has_exponential and (whole := _in_one_vector(message, extent)):
         return whole
     register_bytes = DOT_BYTES if out.per == HEAD else vector_bytes()
-    return _tile(*_row(extent), message.work, cost, MOST_LANES, register_bytes, _decoding([*message.tables, out]))
+    tile = _tile(*_row(extent), message.work, cost, MOST_LANES, register_bytes, _decoding([*message.tables, out]))
+    if out.per != HEAD or not tile.vectors:
+        return tile
+    heads = operator.index(extent.heads)
+    runs = -(-heads // min(HEADS_ABREAST, UNROLLED_VECTORS // tile.vectors))
+    return tile._replace(heads_abreast=-(-heads // runs))
 
 
 def _in_one_vector(message: Message, extent: Extent) -> Tile | None:
