@@ -39,6 +39,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
             yield fused.nonlinear, reduce, edges, 64, backward, device
         for width, dtype in itertools.product((64, 256), dtypes):
             yield fused.dots, names[0], edges, width, dtype, device
+        for (heads, width), dtype in itertools.product(((16, 4), (8, 8), (4, 64)), dtypes):
+            yield fused.several_heads, edges, heads, width, dtype, device
     for name in names:
         for heads, dtype, backward in itertools.product((8,) if quick else (1, 3, 8), dtypes, passes):
             yield fused.attention, name, edges, heads, dtype, backward, device

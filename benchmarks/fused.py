@@ -79,6 +79,34 @@ def dots(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> 
     yield _row(facts, lambda: [so.edge_dot(x, y, graph)], peers, [expected], device, 1)
 
 
+def several_heads(edges: int, heads: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
+    """The edges are in target order. The sparse peers take one head at a time, from copies that are made beforehand."""
+    workload = graphs.make(graphs.NAMES[0], edges, device)
+    nodes, sources, targets = workload.nodes, workload.sources, workload.ascending
+    x = graphs.features(nodes, heads * width, dtype, device).view(nodes, heads, width)
+    y, weight = x.flip(0), graphs.features(edges, heads, dtype, device)
+    graph = so.Graph(torch.stack([sources, targets]), nodes)
+    matrices = [torch.sparse_csr_tensor(workload.indptr, sources, row, (nodes, nodes)) for row in weight.T.contiguous()]
+    apart = list(zip(matrices, x.transpose(0, 1).contiguous(), y.transpose(0, 1).contiguous(), strict=True))
+
+    def by_head(function: Any) -> Any:
+        return lambda: [torch.stack([function(*head) for head in apart], 1)]
+
+    peers = {"sparse.mm, sum": by_head(lambda a, x, _: torch.sparse.mm(a, x, "sum"))} if device == "cpu" else {}
+    if dtype == torch.float32 or device == "cuda":
+        peers["sparse.mm"] = by_head(lambda a, x, _: torch.sparse.mm(a, x))
+    ends = [_weighted_sum(x[:, end], weight[:, end], sources, targets)[:, end] for end in (0, -1)]
+    facts = f"propagate, {heads} heads", graphs.NAMES[0], width, dtype, "sum", False
+    yield _row(facts, lambda: [so.propagate(x, graph, weight)], peers, [torch.stack(ends, 1)], device, 1)
+
+    peers = {"index and sum": lambda: [(x.index_select(0, sources) * y.index_select(0, targets)).sum(2)]}
+    if dtype == torch.float32:
+        peers["sampled_addmm"] = by_head(lambda a, x, y: torch.sparse.sampled_addmm(a, y, x.T, beta=0).values())
+    ends = [(x[sources, end].double() * y[targets, end].double()).sum(1) for end in (0, -1)]
+    facts = f"edge_dot, {heads} heads", *facts[1:]
+    yield _row(facts, lambda: [so.edge_dot(x, y, graph)], peers, [torch.stack(ends, 1)], device, 1)
+
+
 def attention(name: str, edges: int, heads: int, dtype: torch.dtype, backward: bool, device: str) -> Iterator[Row]:
     graph, scores = graphs.make(name, edges, device), graphs.features(edges, heads, dtype, device).view(edges, heads)
     upstream = scores if backward else None
