@@ -34,6 +34,14 @@ def test_sums_in_one_slice_and_in_two(graph, row, dtype):
         np.testing.assert_array_equal(so.scatter_sum(src, index, 0, dim_size=GROUPS), expected, strict=True)
 
 
+@pytest.mark.parametrize("edges", [99_999, 100_000])
+def test_a_column_with_an_edge_a_group_in_one_slice_and_in_two(edges):
+    src, index = small_integers(edges), GRAPHS["hub"](edges, 100_000)
+    sums, counts = sums_of(src, index, 100_000), np.bincount(index, minlength=100_000)
+    np.testing.assert_array_equal(so.scatter_sum(src, index, dim_size=100_000), sums)
+    np.testing.assert_allclose(so.scatter_mean(src, index, dim_size=100_000), sums / counts.clip(1), rtol=1e-6)
+
+
 @pytest.mark.parametrize("each", [banking.FULL - 1, banking.FULL, banking.FULL + 1, 2 * banking.FULL])
 def test_every_edge_may_help_to_open_an_account(each):
     """The first and the last block among them, in batches that follow each other in scratch."""

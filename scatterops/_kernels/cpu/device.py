@@ -43,7 +43,7 @@ SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
 ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a merge.
 BRAIDED_ROW, BRAIDS_FOR_A_THREAD = 96, 16  # the fewest bytes in a row, and the fewest tasks
 WORTH_HUGE_PAGES = 4 << 20  # bytes
-MOST_SLICES = 16
+MOST_SLICES, CACHED_GROUPS = 16, 1 << 19
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
 NARROW = 8  # Wider rows are worth sorting.
 SPLIT_WIDTH = 2  # Wider rows cost more to read three times than to sort.
@@ -109,6 +109,15 @@ def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:
         return 1, length
     length = max(min(max(length, items // ENOUGH_CHUNKS), longest), items // MOST_CHUNKS)
     return -(-items // length), length
+
+
+def _slices(extent: Extent) -> int:
+    """Each costs a pass over the groups, so it needs several edges for each. A column in the cache needs fewer."""
+    edges = extent.edges // extent.batches
+    shares = edges // max(extent.groups, WORTH_THREADS)
+    is_cached_column = extent.width == 1 and extent.groups <= CACHED_GROUPS
+    worth_two = max(extent.groups * (1 if is_cached_column else 2), 2 * WORTH_THREADS)
+    return min(max(shares // 4, 2), MOST_SLICES) if edges >= worth_two else 1
 
 
 class HostDevice(Device):
@@ -245,10 +254,7 @@ class HostDevice(Device):
             return False
         reduction, is_banked = banking.kept_from_stalling(reduction, extent, is_large)
         tile = tiling.plain(extent, reduction.message.work, 4 * REDUCERS[reduction.reducer].cost)
-        # Each slice costs a pass over the groups, so it must have several edges for each.
-        # A small call has no share, and saying so spares its replay the arithmetic.
-        shares = 0 if is_small else extent.edges // max(extent.groups, WORTH_THREADS) // extent.batches
-        slices = min(max(shares // 4, min(shares, 2), 1), MOST_SLICES)
+        slices = 1 if is_small else _slices(extent)  # Saying so spares a small call's replay the arithmetic.
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
         is_in_place = is_large and slices == 1 and unsorted.is_laid_out_as_states(reduction, extent, row_bytes)
