@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import scatterops as so
+from scatterops._kernels.cpu import tiling
 
 from .graphs import GRAPHS
 from .libraries import BFLOAT16, E4M3
+from .specialisations import stop_replaying
 
 EDGES, NODES = 50, 9  # Under one chunk, whose length would differ between a head and a row.
 SHAPES = [(2, 2), (3, 2), (3, 5), (8, 4), (8, 7), (8, 8), (5, 12), (11, 8), (17, 3), (32, 2), (3, 40), (19, 16)]
@@ -31,6 +33,16 @@ def assert_same_bits(together, alone):
 def test_each_head_has_its_own_weight(ends, shape, dtype):
     x, weight = numbers((NODES, *shape), dtype), numbers((EDGES, shape[0]), dtype)
     alone = [so.propagate(x[:, head], ends, weight[:, head]) for head in range(shape[0])]
+    assert_same_bits(so.propagate(x, ends, weight), alone)
+
+
+@pytest.mark.parametrize("register_bytes", [16, 64])
+@pytest.mark.parametrize(("shape", "dtype"), [((5, 7), np.float32), ((8, 8), BFLOAT16), ((23, 7), BFLOAT16)])
+def test_other_registers_give_the_same_bits(monkeypatch, ends, shape, dtype, register_bytes):
+    x, weight = numbers((NODES, *shape), dtype), numbers((EDGES, shape[0]), dtype)
+    alone = [so.propagate(x[:, head], ends, weight[:, head]) for head in range(shape[0])]
+    stop_replaying(monkeypatch)
+    monkeypatch.setattr(tiling, "vector_bytes", lambda: register_bytes)
     assert_same_bits(so.propagate(x, ends, weight), alone)
 
 
