@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +41,14 @@ def _weighted_sum(x: torch.Tensor, weight: torch.Tensor, sources: torch.Tensor, 
     return torch.zeros_like(columns).index_add_(0, targets, columns[sources] * weight.double()[:, None])
 
 
+def _sparse_products(dtype: torch.dtype, device: str) -> dict[str, Any]:
+    """The forms of `sparse.mm` that torch has for this type and device."""
+    products = {"sparse.mm, sum": lambda matrix, x: torch.sparse.mm(matrix, x, "sum")} if device == "cpu" else {}
+    if dtype == torch.float32 or device == "cuda":
+        products["sparse.mm"] = torch.sparse.mm
+    return products
+
+
 def propagate(name: str, edges: int, width: int, dtype: torch.dtype, backward: bool, device: str) -> Iterator[Row]:
     """Both sides get the same CSR matrix. The backward pass is to `x`."""
     workload = graphs.make(name, edges, device)
@@ -48,10 +57,8 @@ def propagate(name: str, edges: int, width: int, dtype: torch.dtype, backward: b
     graph = so.Graph(torch.stack([sources, targets]), nodes)
     matrix = torch.sparse_csr_tensor(workload.indptr, sources, weight, (nodes, nodes))
     upstream = x if backward else None
-    peers = {"sparse.mm, sum": lambda x: torch.sparse.mm(matrix, x, "sum")} if device == "cpu" else {}
-    if dtype == torch.float32 or device == "cuda":
-        peers["sparse.mm"] = lambda x: torch.sparse.mm(matrix, x)
-    peers = {peer: _with_gradients(function, [x], upstream) for peer, function in peers.items()}
+    products = _sparse_products(dtype, device)
+    peers = {peer: _with_gradients(partial(product, matrix), [x], upstream) for peer, product in products.items()}
     ours = _with_gradients(lambda x: so.propagate(x, graph, weight), [x], upstream)
     expected = [_weighted_sum(x, weight, sources, targets), _weighted_sum(x, weight, targets, sources)]
     target = 1.3 if device == "cuda" else 2.5 if width >= 24 else 1
@@ -87,21 +94,21 @@ def several_heads(edges: int, heads: int, width: int, dtype: torch.dtype, device
     y, weight = x.flip(0), graphs.features(edges, heads, dtype, device)
     graph = so.Graph(torch.stack([sources, targets]), nodes)
     matrices = [torch.sparse_csr_tensor(workload.indptr, sources, row, (nodes, nodes)) for row in weight.T.contiguous()]
-    apart = list(zip(matrices, x.transpose(0, 1).contiguous(), y.transpose(0, 1).contiguous(), strict=True))
+    x_apart, y_apart = x.transpose(0, 1).contiguous().unbind(), y.transpose(0, 1).contiguous().unbind()
 
-    def by_head(function: Any) -> Any:
-        return lambda: [torch.stack([function(*head) for head in apart], 1)]
+    def by_head(function: Any, *others: Any) -> Any:
+        return lambda: [torch.stack(list(map(function, matrices, x_apart, *others)), 1)]
 
-    peers = {"sparse.mm, sum": by_head(lambda a, x, _: torch.sparse.mm(a, x, "sum"))} if device == "cpu" else {}
-    if dtype == torch.float32 or device == "cuda":
-        peers["sparse.mm"] = by_head(lambda a, x, _: torch.sparse.mm(a, x))
+    peers = {peer: by_head(product) for peer, product in _sparse_products(dtype, device).items()}
     ends = [_weighted_sum(x[:, end], weight[:, end], sources, targets)[:, end] for end in (0, -1)]
     facts = f"propagate, {heads} heads", graphs.NAMES[0], width, dtype, "sum", False
     yield _row(facts, lambda: [so.propagate(x, graph, weight)], peers, [torch.stack(ends, 1)], device, 1)
 
     peers = {"index and sum": lambda: [(x.index_select(0, sources) * y.index_select(0, targets)).sum(2)]}
     if dtype == torch.float32:
-        peers["sampled_addmm"] = by_head(lambda a, x, y: torch.sparse.sampled_addmm(a, y, x.T, beta=0).values())
+        peers["sampled_addmm"] = by_head(
+            lambda a, x, y: torch.sparse.sampled_addmm(a, y, x.T, beta=0).values(), y_apart
+        )
     ends = [(x[sources, end].double() * y[targets, end].double()).sum(1) for end in (0, -1)]
     facts = f"edge_dot, {heads} heads", *facts[1:]
     yield _row(facts, lambda: [so.edge_dot(x, y, graph)], peers, [torch.stack(ends, 1)], device, 1)

@@ -151,8 +151,7 @@ class Value:
         return self.shuffle([lane // 2 + lane % 2 * (self.lanes // 2) for lane in range(self.lanes)])
 
     def fold(self, operation: Callable[[Value, Value], Value]) -> Value:
-        """Combines the lanes into one, half against half."""
-        return self if self.lanes == 1 else operation(*self.halves()).fold(operation)
+        return fold_each([self], operation)
 
     def map(self, function: Callable[[Value], Value]) -> Value:
         return vector([function(lane) for lane in self.scalars()])
@@ -188,7 +187,7 @@ def concatenate(parts: Sequence[Value]) -> Value:
 
 
 def fold_each(parts: Sequence[Value], operation: Callable[[Value, Value], Value]) -> Value:
-    """A lane for each part's `fold`. Side by side, the parts share their shuffles."""
+    """Combines each part's lanes into one, half against half. Side by side, the parts share their shuffles."""
     padding = [parts[0]] * ((1 << (len(parts) - 1).bit_length()) - len(parts))
     joined, half = concatenate([*parts, *padding]), parts[0].lanes
     while half := half // 2:

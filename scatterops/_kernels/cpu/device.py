@@ -209,10 +209,8 @@ class HostDevice(Device):
         for part in panels.in_turn(self, reduction, segments, extent, nodes):
             self._reduce(*part, False, extent.heads * extent.width)
 
-    def map_edges(self, mapping: Mapping, extent: Extent) -> None:
-        tile = self.tile_for_edges(mapping.message, mapping.out, extent, cost=4)
-        kernel = abreast.map_abreast if abreast.edges_abreast(mapping, tile) > 1 else map_edges
-        self.launch_rows(kernel, extent.edges, extent, tile, mapping, extent, tile)
+    def kernel_for_edges(self, mapping: Mapping, tile: Tile) -> Kernel:
+        return abreast.map_abreast if abreast.edges_abreast(mapping, tile) > 1 else map_edges
 
     def map_graph(
         self, message: Message, out: Table, extent: Extent, targets: Table, sources: Table, by_target: Segments | None
