@@ -111,3 +111,15 @@ def test_each_large_call_looks_at_its_own_edges(panelled):
         found = so.propagate(x, so.Graph(np.stack([sources, targets]), nodes))
         np.testing.assert_allclose(found[:, ::255], expected, atol=1e-5)
         assert bool(panelled) == is_panelled
+
+
+@pytest.mark.parametrize(
+    ("width", "reads", "is_panelled"), [(64, 20, True), (80, 20, True), (64, 10, False), (66, 20, False)]
+)
+def test_rows_that_crowd_the_cache_need_many_reads_and_full_panels(panelled, width, reads, is_panelled):
+    nodes = 90_000
+    x, ends = numbers(nodes, width), np.random.default_rng(0).integers(0, nodes, (2, reads * nodes))
+    found = so.propagate(x, so.Graph(ends, nodes))
+    for column in (0, 40, -1):
+        np.testing.assert_allclose(found[:, column], np.bincount(ends[1], x[ends[0], column], nodes), atol=1e-4)
+    assert bool(panelled) == is_panelled

@@ -97,11 +97,9 @@ class Device(abc.ABC):
         """Over checked segments, where the first operand has a row for each of `nodes` sources."""
         self.reduce(reduction, segments, extent, check=False)
 
-    def map_graph(
-        self, message: Message, out: Table, extent: Extent, targets: Table, sources: Table, by_target: Segments | None
-    ) -> None:
-        """Over checked edges, for a message that reads both of their ends. `by_target` is their sort, if at hand."""
-        self.map_edges(Mapping(message, out, targets, sources), extent)
+    def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
+        """Over checked edges from `nodes` sources, reading both ends. `by_target` is their sort, if at hand."""
+        self.map_edges(mapping, extent)
 
     def share(self, stream: int, keep_alive: bool = False) -> None:  # noqa: B027
         """Orders this call with the stream of an array, before and after."""

@@ -27,7 +27,7 @@ class Mapping(NamedTuple):
     check: bool = False
     absent: float = 0.0  # what an edge with no group gets
     key_rows: KeyRows | None = None
-    order: Table | None = None  # each position's edge, where `keys` and `sources` are in group order
+    order: Table | None = None  # each position's edge, where `keys` and `sources` have been reordered
 
     def edge_at(self, batch: Any, position: Value, extent: Extent) -> Edge:
         keys, order, sources = self.keys, self.order, self.sources

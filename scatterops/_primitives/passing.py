@@ -7,6 +7,7 @@ from typing import Any
 
 from .._kernels.buffers import Buffer
 from .._kernels.device import Device
+from .._kernels.edgewise import Mapping
 from .._kernels.formats import position_format, promote, work_kind
 from .._kernels.messages import Message
 from .._kernels.reductions import Reduction, Segments
@@ -107,8 +108,8 @@ def _edge_dot(
     )
     extent = Extent(1, sources.shape[0], x_target.shape[0], heads, width)
     by_target = rest[2] and _segments(device, sources, targets, rest[2:5], extent.groups)
-    ends = device.table(targets), device.table(sources)
-    device.map_graph(message, device.table(outs[0], per=per), extent, *ends, by_target)
+    mapping = Mapping(message, device.table(outs[0], per=per), device.table(targets), device.table(sources))
+    device.map_graph(mapping, extent, by_target, x_source.shape[0])
 
 
 PROPAGATE = Primitive(

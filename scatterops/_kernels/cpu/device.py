@@ -18,7 +18,7 @@ from ..device import Device, Kernel
 from ..edgewise import Mapping, map_edges
 from ..faults import raise_fault
 from ..formats import ITEM_SIZE
-from ..indexing import KeyRows, Span, expand_offsets
+from ..indexing import KeyRows
 from ..merge_path import Chunks
 from ..messages import Message
 from ..reducers import REDUCERS
@@ -26,11 +26,11 @@ from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
-from . import abreast, banking, panels, sorting, threads, tiling, unsorted
+from . import abreast, banking, dots, panels, reordering, sorting, threads, tiling, unsorted
 from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, tuning
-from .locality import LARGE, favours_target_order
+from .locality import LARGE
 from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 from .winners import write_to_winners
@@ -203,24 +203,19 @@ class HostDevice(Device):
         self._reduce(reduction, segments, extent, check, extent.heads * extent.width)
 
     def reduce_sources(self, reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> None:
-        if not panels.are_worthwhile(reduction, segments, extent, nodes):
-            self.reduce(reduction, segments, extent, check=False)
+        if panels.are_worthwhile(reduction, segments, extent, nodes):
+            for part in panels.in_turn(self, reduction, segments, extent, nodes):
+                self._reduce(*part, False, extent.heads * extent.width)
             return
-        for part in panels.in_turn(self, reduction, segments, extent, nodes):
-            self._reduce(*part, False, extent.heads * extent.width)
+        if reordering.is_worthwhile(reduction, segments, extent, nodes):
+            reduction, segments = reordering.with_weights_in_order(self, reduction, segments, extent)
+        self.reduce(reduction, segments, extent, check=False)
 
     def kernel_for_edges(self, mapping: Mapping, tile: Tile) -> Kernel:
         return abreast.map_abreast if abreast.edges_abreast(mapping, tile) > 1 else map_edges
 
-    def map_graph(
-        self, message: Message, out: Table, extent: Extent, targets: Table, sources: Table, by_target: Segments | None
-    ) -> None:
-        if not (by_target and by_target.order and favours_target_order(message, out, extent, targets, sources)):
-            self.map_edges(Mapping(message, out, targets, sources), extent)
-            return
-        ascending = self.column(extent.edges, targets.format)
-        self.launch(expand_offsets, extent.edges, by_target.offsets, ascending, Span(1, extent.edges, extent.groups, 1))
-        self.map_edges(Mapping(message, out, ascending, by_target.sources, order=by_target.order), extent)
+    def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
+        dots.map_in_best_order(self, mapping, extent, by_target, nodes)
 
     def _reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool, whole_row: int) -> None:
         """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a panel."""

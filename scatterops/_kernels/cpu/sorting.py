@@ -79,7 +79,7 @@ class Partition(NamedTuple):
     entries: Table  # an edge, and in the low `shift` bits its group within the bucket
 
 
-def _advance(cursors: Table, buckets: list[Value], step: int) -> list[Value]:
+def advance(cursors: Table, buckets: list[Value], step: int) -> list[Value]:
     """Moves each bucket's cursor in turn, and gives where it was."""
     slots = []
     for bucket in buckets:
@@ -110,7 +110,7 @@ def counting_sort(
         for run in runs(*share(edges, part), TOGETHER):
             host().follow(keys, run[0])
             found = [group_of(check_key(keys, edge, groups) if check else keys[edge]) for edge in run]
-            _advance(cursors.batch(part), [group >> shift for group in found], 1)
+            advance(cursors.batch(part), [group >> shift for group in found], 1)
 
     for block in host().each(slices):
         total = Variable(0)
@@ -139,7 +139,7 @@ def counting_sort(
                         host().prefetch(order.address + cursor * order.row_stride)
             host().follow(keys, run[0])
             found = [group_of(keys[edge]) for edge in run]
-            slots = _advance(cursors.batch(part), [group >> shift for group in found], 1)
+            slots = advance(cursors.batch(part), [group >> shift for group in found], 1)
             for edge, group, slot in zip(run, found, slots, strict=True):
                 slot = minimum(slot, edges - 1)  # Another thread may change the index between the passes.
                 moved[slot] = edge << shift | group & ((1 << shift) - 1) if partition else edge
@@ -166,12 +166,12 @@ def _sort_bucket(
         offsets[group] = 0
     for run in runs(begin, end, TOGETHER):
         host().prefetch(order.address + run[0] * order.row_stride, level=1)  # Or the stores below wait in turn.
-        _advance(offsets, [group_of(partition.entries[position]) for position in run], 1)
+        advance(offsets, [group_of(partition.entries[position]) for position in run], 1)
     total = Variable(begin)
     for group in unrolled(first, first + size, 2):
         total.add(offsets[group])
         offsets[group] = total.get()
     for run in runs(1, end - begin + 1, TOGETHER):
         entries = [partition.entries[end - back] for back in run]
-        for entry, slot in zip(entries, _advance(offsets, [*map(group_of, entries)], -1), strict=True):
+        for entry, slot in zip(entries, advance(offsets, [*map(group_of, entries)], -1), strict=True):
             order[slot - 1] = entry >> partition.shift
