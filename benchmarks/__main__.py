@@ -37,8 +37,11 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
         yield costs.growth, edges, device
         for reduce, backward in itertools.product(("var", "mul"), passes):
             yield fused.nonlinear, reduce, edges, 64, backward, device
-        for width, dtype in itertools.product((64, 256), dtypes):
-            yield fused.dots, names[0], edges, width, dtype, device
+        for job in (fused.unordered, fused.dots):
+            for width, dtype in itertools.product((64, 256), dtypes):
+                yield job, names[0], edges, width, dtype, device
+            for width, dtype in zip((128, 256), dtypes, strict=True):
+                yield job, graphs.DENSE, 2 * edges, width, dtype, device
         for (heads, width), dtype in itertools.product(((16, 4), (8, 8), (4, 64)), dtypes):
             yield fused.several_heads, edges, heads, width, dtype, device
     for name in names:

@@ -69,6 +69,20 @@ def propagate(name: str, edges: int, width: int, dtype: torch.dtype, backward: b
     yield _row(("propagate", name, width, dtype, "sum", backward), ours, peers, expected, device, target, moving)
 
 
+def unordered(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
+    """The edges are in random order. The sparse peer gets them sorted, and the weights too, beforehand."""
+    workload = graphs.make(name, edges, device)
+    nodes, sources, targets, order = workload.nodes, workload.sources, workload.targets, workload.order
+    x, weight = graphs.features(nodes, width, dtype, device), graphs.features(edges, 1, dtype, device)
+    graph = so.Graph(torch.stack([sources, targets]), nodes)
+    matrix = torch.sparse_csr_tensor(workload.indptr, sources[order], weight[order], (nodes, nodes))
+    products = _sparse_products(dtype, device)
+    peers = {peer: _with_gradients(partial(product, matrix), [x], None) for peer, product in products.items()}
+    expected = [_weighted_sum(x, weight, sources, targets)]
+    facts = "propagate, unordered", name, width, dtype, "sum", False
+    yield _row(facts, lambda: [so.propagate(x, graph, weight)], peers, expected, device, 1)
+
+
 def dots(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
     """The edges are in random order. The sparse peer gets them sorted, and its results are put back in order."""
     workload = graphs.make(name, edges, device)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 NAMES = ("power-law", "uniform", "hub", "mostly-empty", "tiny-groups")
+DENSE = "dense"  # Uniform, with 40 edges a node and not 10. Only the fused calls race on it.
 
 
 class Workload(NamedTuple):
@@ -39,8 +40,9 @@ def _targets(name: str, nodes: int, edges: int, rng: np.random.Generator) -> np.
 @functools.lru_cache(maxsize=len(NAMES))
 def make(name: str, edges: int, device: str) -> Workload:
     rng = np.random.default_rng(0)
-    targets = _targets(name, edges // 10, edges, rng)
-    nodes = max(edges // 10, int(targets.max()) + 1)
+    nodes = edges // (40 if name == DENSE else 10)
+    targets = _targets(name, nodes, edges, rng)
+    nodes = max(nodes, int(targets.max()) + 1)
     indptr = np.concatenate([[0], np.bincount(targets, minlength=nodes).cumsum()])
     arrays = rng.integers(0, nodes, edges), targets, np.sort(targets), indptr, np.argsort(targets, kind="stable")
     return Workload(nodes, *(torch.from_numpy(array).to(device) for array in arrays))
