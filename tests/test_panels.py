@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import panels
+from scatterops._kernels.cpu import locality, panels
 
 from .graphs import GRAPHS
 from .libraries import BFLOAT16, E4M3
@@ -30,6 +30,8 @@ def assert_same_bits(monkeypatch, panelled):
         whole = function()
         assert not panelled
         monkeypatch.setattr(panels, "BEYOND_CACHE", SOURCES * panels.PANEL_BYTES)
+        monkeypatch.setattr(locality, "LARGE", 0)
+        monkeypatch.setattr(locality, "CROWDED", 0)
         for expected, found in zip(whole, function(), strict=True):
             assert expected.tobytes() == found.tobytes()
         assert len(panelled) == panelled_calls
@@ -76,6 +78,28 @@ def test_panels_give_the_gradients_of_whole_rows(assert_same_bits, reduce, panel
     def step():
         result = so.propagate(x, graph, weight, reduce=reduce)
         return [part.detach().numpy() for part in (result, *torch.autograd.grad(result, (x, weight), x.detach()))]
+
+    assert_same_bits(step, panelled_calls)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "panelled_calls"), [((130,), "float32", 2), ((3, 47), "float32", 2), ((70,), "float64", 1)]
+)
+def test_winners_share_the_panels_of_their_gradient(assert_same_bits, is_sorted, shape, dtype, panelled_calls):
+    """The second derivative reads them by target, and float64 is unlike them in size. Those keep whole rows."""
+    torch = pytest.importorskip("torch")
+    ends = np.random.default_rng(0).integers(0, SOURCES, (2, EDGES))
+    if is_sorted:
+        ends[0].sort()
+    graph, x = so.Graph(torch.from_numpy(ends), SOURCES), torch.from_numpy(numbers(SOURCES, *shape).astype(dtype))
+    upstream = x.flip(0).requires_grad_()
+    x.requires_grad_()
+
+    def step():
+        (first,) = torch.autograd.grad(so.propagate(x, graph, reduce="max"), x, upstream, create_graph=True)
+        (second,) = torch.autograd.grad(first, upstream, x.detach())
+        return [first.detach().numpy(), second.numpy()]
 
     assert_same_bits(step, panelled_calls)
 

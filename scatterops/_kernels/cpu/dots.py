@@ -80,11 +80,11 @@ def _by_target(device: Device, mapping: Mapping, extent: Extent, by_target: Segm
 
 def end_to_block(mapping: Mapping, extent: Extent, nodes: int) -> tuple[int, Blocks] | None:
     """The end that is scattered while the other is not, if any: 0 for the sources and 1 for the targets."""
-    ends, counts = _ends(mapping), (nodes, extent.groups)
+    ends, counts, numbers = _ends(mapping), (nodes, extent.groups), extent.heads * extent.width
     for end, rows in enumerate(mapping.message.operands):
-        row_bytes = extent.heads * extent.width * ITEM_SIZE[rows.format]
+        row_bytes = numbers * ITEM_SIZE[rows.format]
         if (
-            locality.crowd_the_cache(counts[end], extent, rows.format)
+            locality.crowd_the_cache(counts[end] * numbers, ITEM_SIZE[rows.format])
             and FEWEST_READS_IN_BLOCKS * counts[end] <= extent.edges
             and (blocks := _blocks(counts[end], row_bytes, extent.edges // counts[1 - end]))
             and not locality.are_mostly_new(ends[1 - end], extent.edges, NEAR_CACHE // row_bytes + 2)

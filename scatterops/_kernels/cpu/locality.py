@@ -5,18 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from ..buffers import HOST, Buffer
-from ..formats import ITEM_SIZE
 from ..tables import Table
-from ..target import Extent
 from .accumulator import BEYOND_CACHE
 
 LARGE = BEYOND_CACHE // 8  # items. Only a call with so large an array may look, since a replayed plan cannot.
 CROWDED = 20 << 20  # bytes. Such rows would fit the cache alone, but not beside what streams through it.
 
 
-def crowd_the_cache(rows: int, extent: Extent, format: str) -> bool:
-    numbers = rows * extent.heads * extent.width
-    return numbers >= LARGE and numbers * ITEM_SIZE[format] >= CROWDED
+def crowd_the_cache(numbers: int, bytes_each: int) -> bool:
+    return numbers >= LARGE and numbers * bytes_each >= CROWDED
 
 
 def are_mostly_new(rows: Table, edges: int, count: int, together: int = 1) -> bool:

@@ -14,7 +14,7 @@ from ..formats import ITEM_SIZE
 from ..messages import Message
 from ..prefetching import CACHE_LINE
 from ..reductions import Reduction, Segments
-from ..tables import FEATURE, GROUP, Table
+from ..tables import EDGE, FEATURE, GROUP, SOURCE, Table
 from ..target import Extent
 from .accumulator import BEYOND_CACHE
 from .locality import are_mostly_new, crowd_the_cache
@@ -26,26 +26,37 @@ MANY_READS = 20  # They repay fewer panels, and rows that only crowd the cache.
 FEWEST_IN_A_HEAD = 2  # Each head costs a pass over the weights.
 
 
+def _scattered(message: Message) -> list[Table]:
+    """The tables that a panel copies: the features, and the winners of a gradient through a maximum."""
+    return [table for table in message.tables if table.role == SOURCE and table.per == FEATURE]
+
+
+def _column_bytes(message: Message) -> int:
+    return sum(ITEM_SIZE[table.format] for table in _scattered(message))
+
+
+def _can_be_split(message: Message) -> bool:
+    factors, winners = message.operands[1:], message.winners
+    if winners is None:
+        return all(table.per != FEATURE for table in factors)
+    # Winners need the order in every pass, so weights would be looked up. Beside bfloat16 they fill no whole panel.
+    are_alike = ITEM_SIZE[winners.format] == ITEM_SIZE[message.operands[0].format]
+    return are_alike and winners.role == SOURCE and all(table.role != EDGE for table in factors)
+
+
 def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> bool:
     assert segments.sources is not None
-    x, *factors = reduction.message.tables
-    head_bytes = extent.width * ITEM_SIZE[x.format]
-    row_bytes = extent.heads * head_bytes
-    if head_bytes < FEWEST_IN_A_HEAD * PANEL_BYTES or any(table.per == FEATURE for table in factors):
+    message, numbers = reduction.message, extent.heads * extent.width
+    if not (crowd_the_cache(nodes * numbers, _column_bytes(message)) and _can_be_split(message)):
         return False
-    overflows = (
-        row_bytes >= FEWEST_PANELS * PANEL_BYTES
-        and nodes * row_bytes >= BEYOND_CACHE
-        and FEWEST_READS * nodes <= extent.edges
-    )
-    crowds = (
-        -head_bytes % PANEL_BYTES * 3 <= head_bytes  # The last panel repeats so much of the one before.
-        and crowd_the_cache(nodes, extent, x.format)
-        and MANY_READS * nodes <= extent.edges
-    )
+    width, row_bytes = PANEL_BYTES // _column_bytes(message), numbers * _column_bytes(message)
+    overflows = numbers >= FEWEST_PANELS * width and nodes * row_bytes >= BEYOND_CACHE
+    fills_panels = -extent.width % width * 3 <= extent.width  # The last repeats so much of the one before.
     return (
-        (overflows or crowds)
+        extent.width >= FEWEST_IN_A_HEAD * width
         and nodes * PANEL_BYTES <= BEYOND_CACHE
+        and (overflows or fills_panels)
+        and nodes * (FEWEST_READS if overflows else MANY_READS) <= extent.edges
         and are_mostly_new(segments.sources, extent.edges, min(BEYOND_CACHE // row_bytes, nodes) // 2 + 1)
     )
 
@@ -54,18 +65,21 @@ def in_turn(
     device: Device, reduction: Reduction, segments: Segments, extent: Extent, nodes: int
 ) -> Iterator[tuple[Reduction, Segments, Extent]]:
     """Each panel's part of the reduction. All share one copy, and a head's last is moved back to end with it."""
-    x, *factors = reduction.message.operands
-    order = None
-    if len(reduction.outputs) == 1:  # An arg needs the order in every pass.
+    message, order = reduction.message, None
+    if len(reduction.outputs) == 1 and not message.winners:  # Args and winners need the order in every pass.
         order, segments = segments.order, segments._replace(order=None)
-    width = PANEL_BYTES // ITEM_SIZE[x.format]
-    panel = Table(device.aligned_scratch(nodes * PANEL_BYTES), 0, PANEL_BYTES, x.format, x.role)
+    width, address, copies = PANEL_BYTES // _column_bytes(message), device.aligned_scratch(nodes * PANEL_BYTES), {}
+    for table in _scattered(message):
+        copies[table] = Table(address, 0, PANEL_BYTES, table.format, SOURCE)
+        address += width * ITEM_SIZE[table.format]
+    x, *factors = message.operands
     for head, columns in enumerate(factors_by_head(device, factors, order, extent)):
-        message = reduction.message._replace(operands=[panel, *columns])
+        part = message._replace(operands=[copies[x], *columns], winners=message.winners and copies[message.winners])
         first, last = head * extent.width, (head + 1) * extent.width - width
         for column in (*range(first, last, width), last):
-            source = x.from_column(column).as_operand(GROUP).as_bits()  # A group's row is prefetched.
-            copy = Mapping(Message("product", source.format, [source]), panel.as_bits())
-            device.map_edges(copy, Extent(1, nodes, nodes, 1, width))
+            for table, copy in copies.items():
+                source = table.from_column(column).as_operand(GROUP).as_bits()  # A group's row is prefetched.
+                mapping = Mapping(Message("product", source.format, [source]), copy.as_bits())
+                device.map_edges(mapping, Extent(1, nodes, nodes, 1, width))
             outputs = [output.from_column(column) for output in reduction.outputs]
-            yield reduction._replace(message=message, outputs=outputs), segments, extent._replace(heads=1, width=width)
+            yield reduction._replace(message=part, outputs=outputs), segments, extent._replace(heads=1, width=width)
