@@ -8,6 +8,7 @@ from scatterops._kernels.cpu import dots, locality, threads
 
 from .graphs import GRAPHS
 from .libraries import BFLOAT16
+from .paths import bits_of, numbers
 from .specialisations import stop_replaying
 
 EDGES, SOURCES, TARGETS = 40_003, 500, 300
@@ -43,18 +44,18 @@ def assert_same_bits(monkeypatch, choices, blocked):
     monkeypatch.setattr(dots, "BLOCK_SIZES", [(1 << 14, 1)])
 
     def check(function, by_target=True, end=0):
-        in_order = [array.tobytes() for array in function()]
+        in_order = bits_of(function())
         assert not any(choices)
         monkeypatch.setattr(locality, "LARGE", 0)
         with monkeypatch.context() as patch:
             patch.setattr(locality, "are_mostly_new", lambda *_: by_target)
-            assert [array.tobytes() for array in function()] == in_order
+            assert bits_of(function()) == in_order
         assert (sum(choices), blocked) == (by_target, [])
         monkeypatch.setattr(locality, "CROWDED", 0)
         monkeypatch.setattr(dots, "favours_target_order", lambda *_: by_target)
         for count in (1, 2, 3):
             monkeypatch.setattr(threads, "thread_count", lambda count=count: count)
-            assert [array.tobytes() for array in function()] == in_order
+            assert bits_of(function()) == in_order
         assert blocked == [end] * 3
 
     return check
@@ -62,10 +63,6 @@ def assert_same_bits(monkeypatch, choices, blocked):
 
 def ends_of(graph):
     return np.stack([np.random.default_rng(1).integers(0, SOURCES, EDGES), GRAPHS[graph](EDGES, TARGETS)])
-
-
-def numbers(*shape):
-    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
 
 
 @pytest.mark.parametrize("graph", ["power_law", "hub", "mostly_empty"])

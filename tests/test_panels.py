@@ -8,6 +8,7 @@ from scatterops._kernels.cpu import locality, panels
 
 from .graphs import GRAPHS
 from .libraries import BFLOAT16, E4M3
+from .paths import bits_of, calls_to, numbers
 from .specialisations import stop_replaying
 
 EDGES, SOURCES, TARGETS = 9000, 500, 300
@@ -15,10 +16,7 @@ EDGES, SOURCES, TARGETS = 9000, 500, 300
 
 @pytest.fixture
 def panelled(monkeypatch):
-    """The widths of the calls that have gone by panels."""
-    widths, in_turn = [], panels.in_turn
-    monkeypatch.setattr(panels, "in_turn", lambda *call: widths.append(call[3].width) or in_turn(*call))
-    return widths
+    return calls_to(monkeypatch, panels, "in_turn")
 
 
 @pytest.fixture
@@ -27,13 +25,12 @@ def assert_same_bits(monkeypatch, panelled):
     stop_replaying(monkeypatch)
 
     def check(function, panelled_calls):
-        whole = function()
+        whole = bits_of(function())
         assert not panelled
         monkeypatch.setattr(panels, "BEYOND_CACHE", SOURCES * panels.PANEL_BYTES)
         monkeypatch.setattr(locality, "LARGE", 0)
         monkeypatch.setattr(locality, "CROWDED", 0)
-        for expected, found in zip(whole, function(), strict=True):
-            assert expected.tobytes() == found.tobytes()
+        assert bits_of(function()) == whole
         assert len(panelled) == panelled_calls
 
     return check
@@ -42,10 +39,6 @@ def assert_same_bits(monkeypatch, panelled):
 def ends_of(graph, is_sorted=False):
     targets = GRAPHS[graph](EDGES, TARGETS)
     return np.stack([np.random.default_rng(1).integers(0, SOURCES, EDGES), np.sort(targets) if is_sorted else targets])
-
-
-def numbers(*shape):
-    return np.random.default_rng(len(shape)).standard_normal(shape).astype(np.float32)
 
 
 @pytest.mark.parametrize(("graph", "is_sorted"), [("power_law", False), ("hub", True), ("mostly_empty", False)])

@@ -8,6 +8,7 @@ from scatterops._kernels.cpu import locality, reordering
 
 from .graphs import GRAPHS
 from .libraries import BFLOAT16, E4M3
+from .paths import bits_of, calls_to, numbers
 from .specialisations import stop_replaying
 
 NODES = 500
@@ -15,10 +16,7 @@ NODES = 500
 
 @pytest.fixture
 def copies(monkeypatch):
-    """The edges of each call that has copied its weights."""
-    made, copy = [], reordering.with_weights_in_order
-    monkeypatch.setattr(reordering, "with_weights_in_order", lambda *call: made.append(call[3].edges) or copy(*call))
-    return made
+    return calls_to(monkeypatch, reordering, "with_weights_in_order")
 
 
 @pytest.fixture
@@ -27,12 +25,12 @@ def assert_same_bits(monkeypatch, copies):
     stop_replaying(monkeypatch)
 
     def check(function, copying_calls):
-        looked_up = [array.tobytes() for array in function()]
+        looked_up = bits_of(function())
         assert not copies
         monkeypatch.setattr(locality, "LARGE", 0)
         for least in ("FEWEST_EDGES", "FEWEST_BYTES", "SAMPLE"):
             monkeypatch.setattr(reordering, least, 0)
-        assert [array.tobytes() for array in function()] == looked_up
+        assert bits_of(function()) == looked_up
         assert len(copies) == copying_calls
 
     return check
@@ -40,10 +38,6 @@ def assert_same_bits(monkeypatch, copies):
 
 def ends_of(graph, edges):
     return np.stack([np.random.default_rng(1).integers(0, NODES, edges), GRAPHS[graph](edges, NODES)])
-
-
-def numbers(*shape):
-    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
 
 
 @pytest.mark.parametrize(("graph", "edges"), [("power_law", 40_003), ("hub", 100), ("mostly_empty", 5)])

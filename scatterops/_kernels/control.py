@@ -90,6 +90,11 @@ def runs(start: Any, stop: Value, length: int) -> Iterator[list[Value]]:
         yield from ([number] for number in loop(rest, stop))
 
 
+def share(count: Value, part: Value, parts: Value) -> tuple[Value, Value]:
+    """The bounds of one of several even parts of 0..count."""
+    return count * part // parts, count * (part + 1) // parts
+
+
 def unrolled(start: Any, stop: Value, times: int) -> Iterator[Value]:
     """Like `loop`, with the body emitted several times."""
     for run in runs(start, stop, times):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..control import Variable, loop, runs, when
+from ..control import Variable, loop, runs, share, when
 from ..device import Device
 from ..edgewise import Mapping
 from ..formats import ITEM_SIZE, position_format
@@ -128,9 +128,6 @@ def partition(
 ) -> None:
     """Moves each edge's ends and id to its block, stably. Unlike a sort, it leaves nothing to be looked up."""
 
-    def runs_in(part: Value) -> Any:
-        return runs(edges * part // slices, edges * (part + 1) // slices, TOGETHER)
-
     def blocks_of(run: list[Value]) -> list[Value]:
         return [minimum(ends[is_by_target][position] >> blocks.shift, blocks.count - 1) for position in run]
 
@@ -138,7 +135,7 @@ def partition(
     for part in host().each(slices):
         for block in loop(0, blocks.count):
             cursors[block] = 0
-        for run in runs_in(part):
+        for run in runs(*share(edges, part, slices), TOGETHER):
             advance(cursors, blocks_of(run), 1)
         for block in loop(0, blocks.count):
             sizes.batch(part)[block] = cursors[block]
@@ -150,7 +147,7 @@ def partition(
                 with when(other == part):
                     cursors[block] = start.get()
                 start.add(sizes.batch(other)[block])
-        for run in runs_in(part):
+        for run in runs(*share(edges, part, slices), TOGETHER):
             entries = [(ends[0][at], ends[1][at], order[at] if order else at) for at in run]
             for slot, entry in zip(advance(cursors, blocks_of(run), 1), entries, strict=True):
                 for column, number in zip(moved, entry, strict=True):

@@ -51,7 +51,7 @@ def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nod
         return False
     width, row_bytes = PANEL_BYTES // _column_bytes(message), numbers * _column_bytes(message)
     overflows = numbers >= FEWEST_PANELS * width and nodes * row_bytes >= BEYOND_CACHE
-    fills_panels = -extent.width % width * 3 <= extent.width  # The last repeats so much of the one before.
+    fills_panels = -extent.width % width * 3 <= extent.width  # The last repeats at most a third of a head.
     return (
         extent.width >= FEWEST_IN_A_HEAD * width
         and nodes * PANEL_BYTES <= BEYOND_CACHE

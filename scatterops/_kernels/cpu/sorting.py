@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..control import Variable, loop, runs, search, unrolled, when
+from ..control import Variable, loop, runs, search, share, unrolled, when
 from ..faults import check_entry, check_key
 from ..formats import ITEM_SIZE
 from ..prefetching import CACHE_LINE
@@ -101,13 +101,10 @@ def counting_sort(
         """One more than the last is for edges with no group."""
         return minimum(key.view(U64), groups).view(I64)
 
-    def share(count: Value, part: Value) -> tuple[Value, Value]:
-        return count * part // slices, count * (part + 1) // slices
-
     for part in host().each(slices):
         for bucket in unrolled(0, buckets, 8):
             cursors.batch(part)[bucket] = 0
-        for run in runs(*share(edges, part), TOGETHER):
+        for run in runs(*share(edges, part, slices), TOGETHER):
             host().follow(keys, run[0])
             found = [group_of(check_key(keys, edge, groups) if check else keys[edge]) for edge in run]
             advance(cursors.batch(part), [group >> shift for group in found], 1)
@@ -115,7 +112,7 @@ def counting_sort(
     for block in host().each(slices):
         total = Variable(0)
         for part in loop(0, slices):
-            for bucket in loop(*share(buckets, block)):
+            for bucket in loop(*share(buckets, block, slices)):
                 total.add(cursors.batch(part)[bucket])
         totals[block] = total.get()
 
@@ -123,7 +120,7 @@ def counting_sort(
         position = Variable(0)
         for earlier in loop(0, block):
             position.add(totals[earlier])
-        for bucket in loop(*share(buckets, block)):
+        for bucket in loop(*share(buckets, block, slices)):
             starts[bucket] = position.get()
             for part in loop(0, slices):
                 count = cursors.batch(part)[bucket]
@@ -131,7 +128,7 @@ def counting_sort(
                 position.add(count)
 
     for part in host().each(slices):
-        for run in runs(*share(edges, part), TOGETHER):
+        for run in runs(*share(edges, part, slices), TOGETHER):
             if not partition:
                 with when(run[-1] < prefetched):
                     for edge in run:

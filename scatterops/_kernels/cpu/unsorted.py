@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ..control import Variable, Variables, loop, runs, unrolled, when
+from ..control import Variable, Variables, loop, runs, share, unrolled, when
 from ..faults import Fault, require
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows, first_key
@@ -158,7 +158,7 @@ def reduce_unsorted(
         totals.clear()
         bank = Bank(banks, task, totals.states.rows, extent.groups) if banks else None
         first = first_key(key_rows, batch, extent)
-        for run in runs(extent.edges * part // slices, extent.edges * (part + 1) // slices, totals.run_length):
+        for run in runs(*share(extent.edges, part, slices), totals.run_length):
             with when(extent.groups * states.rows.row_stride > CACHED_BYTES):
                 later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
                 for ahead in range(len(run)):
