@@ -44,6 +44,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
                 yield job, graphs.DENSE, 2 * edges, width, dtype, device
         for (heads, width), dtype in itertools.product(((16, 4), (8, 8), (4, 64)), dtypes):
             yield fused.several_heads, edges, heads, width, dtype, device
+        for width, dtype, reduce in itertools.product((16, 64, 128), dtypes, ("sum", "mean", "max")):
+            yield families.run, graphs.FEW_GROUPS, edges, width, dtype, reduce, False, device
     for name in names:
         for heads, dtype, backward in itertools.product((8,) if quick else (1, 3, 8), dtypes, passes):
             yield fused.attention, name, edges, heads, dtype, backward, device

@@ -71,7 +71,8 @@ def run(
     # CUDA's atomics add a hub's float32 terms one by one.
     drift = 2e-8 * int(graph.indptr.diff().max()) if device == "cuda" and reduce == "sum" else 0
 
-    for ours, index in ((in_order, graph.ascending), (any_order, graph.targets)):
+    has_few_groups = name == graphs.FEW_GROUPS
+    for ours, index in [(in_order, graph.ascending)] * (not has_few_groups) + [(any_order, graph.targets)]:
         others = peers.for_any_order(graph, index, src, reduce, backward)
         by_offsets = peers.for_offsets(graph, src, reduce, backward) if ours is in_order else {}
         cell = width, dtype, reduce, backward, ours is in_order
@@ -81,8 +82,8 @@ def run(
         # A shared machine's bandwidth drifts, so the pacers run in the same race.
         pacers = {}
         if device == "cpu" and width >= 24:
-            # An unsorted index reads `src` in group order, and its gradient reads `upstream` in the caller's.
-            orders = (None, None) if ours is in_order else (graph.order, index)
+            # An unsorted index of many groups reads `src` in their order. Its gradient reads `upstream` in its own.
+            orders = (None, None) if ours is in_order else (None if has_few_groups else graph.order, index)
             reads = [limit.read(src, orders[0]), limit.read(upstream, orders[1])][: 1 + backward]
             pacers[LIMIT] = limit.moving(reads, [upstream, src][: 1 + backward])
         if device == "cpu" and src.nbytes >= BEYOND_CACHE and ours is in_order and not backward:

@@ -10,6 +10,8 @@ import torch
 
 NAMES = ("power-law", "uniform", "hub", "mostly-empty", "tiny-groups")
 DENSE = "dense"  # Uniform, with 40 edges a node and not 10. Only the fused calls race on it.
+FEW_GROUPS = "few-groups"  # Uniform, with 5,000 edges a node, as in pooling by cluster. Only `scatter` races on it.
+EDGES_A_NODE = {DENSE: 40, FEW_GROUPS: 5000}
 
 
 class Workload(NamedTuple):
@@ -40,7 +42,7 @@ def _targets(name: str, nodes: int, edges: int, rng: np.random.Generator) -> np.
 @functools.lru_cache(maxsize=len(NAMES))
 def make(name: str, edges: int, device: str) -> Workload:
     rng = np.random.default_rng(0)
-    nodes = edges // (40 if name == DENSE else 10)
+    nodes = max(edges // EDGES_A_NODE.get(name, 10), 1)
     targets = _targets(name, nodes, edges, rng)
     nodes = max(nodes, int(targets.max()) + 1)
     indptr = np.concatenate([[0], np.bincount(targets, minlength=nodes).cumsum()])

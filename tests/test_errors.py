@@ -141,7 +141,7 @@ def test_cuda_skips_a_bad_edge_and_a_later_call_raises(gpu):
     so.synchronize()
 
 
-@pytest.mark.parametrize("width", [1, 16])
+@pytest.mark.parametrize("width", [1, 16, 64])
 def test_a_refused_call_leaves_out_as_it_was_and_names_the_first_fault(width):
     src, index = np.ones((200_000, width), np.float32), np.arange(200_000) // 200
     index[[90_000, 199_999]] = 1000

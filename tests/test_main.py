@@ -98,6 +98,12 @@ graph = so.Graph(np.random.default_rng(1).integers(0, 40_000, (2, 400_000)), 40_
 x = np.ones((40_000, 256), np.float32)
 so.propagate(x, graph, np.ones(400_000, np.float32)), so.propagate(x, graph, reduce="max")
 """
+FEW_GROUPS_AND_MANY = """
+import numpy as np, scatterops as so
+for nodes, edges in [(5, 30), (5, 9000), (40, 300_000), (9000, 90_000)]:
+    src, index = np.ones((edges, 9), np.float32), np.random.default_rng(0).integers(nodes, size=edges)
+    so.scatter_sum(src, index, 0), so.scatter_mean(src, index, 0), so.scatter_max(src, index, 0)
+"""
 ONE_HEAD = """
 import numpy as np, scatterops as so
 for nodes, edges in [(5, 30), (900, 6000), (90_000, 6000), (40_000, 90_000), (9000, 90_000), (90, 90_000)]:
@@ -127,6 +133,11 @@ def test_training_compiles_nothing_after_warmup(tmp_path):
 def test_a_large_graph_of_long_rows_compiles_nothing_after_warmup(tmp_path):
     options = "--widths 256 --functions propagate --devices cpu"
     check_nothing_compiles_after_warmup(tmp_path, options, LONG_ROWS, hidden=("torch",))
+
+
+def test_rows_that_are_sorted_only_into_many_groups_compile_nothing_after_warmup(tmp_path):
+    options = "--widths 9 --functions scatter --devices cpu"
+    check_nothing_compiles_after_warmup(tmp_path, options, FEW_GROUPS_AND_MANY, hidden=("torch",))
 
 
 def test_softmax_of_one_head_compiles_nothing_after_warmup(tmp_path):

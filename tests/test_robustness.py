@@ -18,8 +18,8 @@ PARALLEL_CALL = """
 import numpy as np
 def check():
     import scatterops
-    index = np.arange(100_000) % 1000
-    assert (scatterops.scatter_sum(np.ones((100_000, 16), np.float32), index, 0) == 100).all()
+    index = np.arange(100_000) % 10_000  # Enough groups for a sort, which is a second kernel.
+    assert (scatterops.scatter_sum(np.ones((100_000, 16), np.float32), index, 0) == 10).all()
     return 1
 """
 
@@ -218,6 +218,7 @@ halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 8)[[*ran
 results = [
     so.scatter_sum(src, index, 0),
     so.scatter_sum(src[:, 0], index),
+    so.scatter_mean(src, index % 50, 0),
     so.scatter_sum(src[:, :8], index, 0, dim_size=100_000),
     so.segment_coo(src[:, 0], np.sort(index)),
     so.scatter_softmax(src[:, :8], index, 0),

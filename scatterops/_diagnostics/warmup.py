@@ -25,7 +25,7 @@ from .progress import show_progress
 from .report import cache_summary, show
 
 # Nodes and edges. The first needs no sort on the CPU; the second has long groups, many chunks and a sort of two passes.
-SIZES = [(4, 8), (512, 20_000)]
+SIZES = [(4, 8), (600, 20_000)]
 REDUCTIONS = ("sum", "mean", "min", "max")
 
 

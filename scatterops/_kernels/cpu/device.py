@@ -33,6 +33,7 @@ from .compiler import Compiled, compiled, tuning
 from .locality import LARGE
 from .segments import reduce_segments
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
+from .unsorted import NARROW
 from .winners import write_to_winners
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
@@ -44,8 +45,9 @@ ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a 
 BRAIDED_ROW, BRAIDS_FOR_A_THREAD = 96, 16  # the fewest bytes in a row, and the fewest tasks
 WORTH_HUGE_PAGES = 4 << 20  # bytes
 MOST_SLICES, CACHED_GROUPS = 16, 1 << 19
+WIDEST_UNSORTED, CACHED_NUMBERS = 128, 1 << 16  # in a row, and in a table of such rows
+NUMBERS_FOR_A_SLICE = 1 << 17  # of wide rows
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
-NARROW = 8  # Wider rows are worth sorting.
 SPLIT_WIDTH = 2  # Wider rows cost more to read three times than to sort.
 SPLIT_TO_SAVE_A_SORT, SPLIT_TO_FILL_LANES = 1 << 12, 1 << 16  # the fewest edges that repay the added launches
 SMALL_SCRATCH = 4096
@@ -111,8 +113,18 @@ def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:
     return -(-items // length), length
 
 
+def _has_few_groups(extent: Extent) -> bool:
+    """Whether eight tables take at most two numbers an edge. A sort can use every thread, and each table only one."""
+    numbers = extent.groups * extent.width
+    return extent.width <= WIDEST_UNSORTED and 0 < numbers <= CACHED_NUMBERS and 4 * numbers <= extent.edges
+
+
 def _slices(extent: Extent) -> int:
     """Each costs a pass over the groups, so it needs several edges for each. A column in the cache needs fewer."""
+    if extent.width > NARROW:
+        afforded = 2 * extent.edges // (extent.groups * extent.width)
+        wanted = extent.edges * extent.width // NUMBERS_FOR_A_SLICE
+        return max(min(afforded, wanted, MOST_SLICES // extent.batches) // 2 * 2, 2)
     edges = extent.edges // extent.batches
     shares = edges // max(extent.groups, WORTH_THREADS)
     is_cached_column = extent.width == 1 and extent.groups <= CACHED_GROUPS
@@ -243,10 +255,11 @@ class HostDevice(Device):
     ) -> bool:
         batch_items = (extent.edges + extent.groups) * extent.width
         is_small, is_large = batch_items <= ITEMS_FOR_A_THREAD, extent.batches * batch_items > ITEMS_FOR_A_THREAD
-        if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= NARROW or is_small):
+        is_narrow = extent.width <= NARROW
+        if reduction.reducer not in NARROW_REDUCERS or not (is_narrow or is_small or _has_few_groups(extent)):
             return False
-        reduction, is_banked = banking.kept_from_stalling(reduction, extent, is_large)
-        tile = tiling.plain(extent, reduction.message.work, 4 * REDUCERS[reduction.reducer].cost)
+        reduction, is_banked = banking.kept_from_stalling(reduction, extent, is_large and (is_narrow or is_small))
+        tile = tiling.plain(extent, reduction.message.work, 2 * REDUCERS[reduction.reducer].cost)
         slices = 1 if is_small else _slices(extent)  # Saying so spares a small call's replay the arithmetic.
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)

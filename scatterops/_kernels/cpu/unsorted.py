@@ -1,4 +1,4 @@
-"""Narrow rows, reduced in the caller's order: for them a sort would cost more than the reduction.
+"""Narrow rows, or rows of few groups, reduced in the caller's order. That saves a sort, and scattered reads.
 
 Each slice of the edges has a table of states to itself, and the tables are merged in order. The number
 of slices depends on the input alone, and so do the bits.
@@ -14,7 +14,7 @@ from ..faults import Fault, require
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows, first_key
 from ..messages import Edge
-from ..prefetching import CACHE_LINE
+from ..prefetching import CACHE_LINE, Prefetch
 from ..reducers import REDUCERS, State
 from ..reductions import Reduction, States
 from ..tables import EDGE, Table
@@ -24,16 +24,20 @@ from .banking import FULL, Bank, Banks
 from .rows import HostRow
 from .target import host
 
+NARROW = 8  # Wider rows are worth sorting, unless their groups are few.
 SINGLE_COLUMN = Tile(1, 1, 1)
-EDGES_AHEAD = 48
+EDGES_AHEAD, BYTES_AHEAD = 48, 2048
 FINISHED_TOGETHER = 8
 CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch.
 ROWS_APART = 64  # between slices, or threads with few groups would write to the same cache lines
 
 
 def row_bytes(reduction: Reduction, extent: Extent, tile: Tile) -> int:
-    """A row of states ends in its group's count, if the reducer needs that."""
-    return reduction.state_bytes(extent, tile) + ITEM_SIZE[reduction.position] * REDUCERS[reduction.reducer].needs_count
+    """A row of states ends in its group's count, if the reducer needs that. A wide one keeps its vectors aligned."""
+    count_bytes = ITEM_SIZE[reduction.position]
+    if not 0 < tile.vectors * tile.lanes <= NARROW:
+        count_bytes = max(count_bytes, tile.lanes * ITEM_SIZE[reduction.message.work])
+    return reduction.state_bytes(extent, tile) + count_bytes * REDUCERS[reduction.reducer].needs_count
 
 
 def is_laid_out_as_states(reduction: Reduction, extent: Extent, state_bytes: int) -> bool:
@@ -49,7 +53,8 @@ def is_laid_out_as_states(reduction: Reduction, extent: Extent, state_bytes: int
 
 
 def rows_in_slice(groups: Any, slices: Any) -> Any:
-    return groups + (slices - 1) * ROWS_APART
+    is_alone = 1 // slices  # A comparison would not serve both the host and a kernel.
+    return groups + (1 - is_alone) * ROWS_APART
 
 
 class _Totals:
@@ -66,6 +71,11 @@ class _Totals:
         end, self.run_length = self.states.address_of(1), 4 if tile == SINGLE_COLUMN else 1
         counts = Table(end - ITEM_SIZE[reduction.position], 0, stride, reduction.position)
         self.counts = counts if REDUCERS[reduction.reducer].needs_count else None
+        streamed = [table for table in reduction.message.tables if table.role == EDGE]
+        item = ITEM_SIZE[reduction.message.tables[0].format]
+        has_short_rows = 0 < tile.heads * tile.vectors * tile.lanes * item <= CACHE_LINE
+        self.followed, self.prefetched = (streamed, []) if has_short_rows else ([], streamed)
+        self.rows_ahead = BYTES_AHEAD // (extent.heads * extent.width * item) + 1
 
     def clear(self) -> None:
         for group in unrolled(0, self.row.extent.groups, self.run_length):
@@ -94,7 +104,7 @@ class _Totals:
             if check:
                 require(key.below(groups), Fault.INDEX, keys, first + edge, key, groups)
             with when(key.below(groups), likely=True):
-                for place in self.row.places():
+                for place in Prefetch(self.prefetched, Edge(edge + self.rows_ahead)).during(self.row.places(True)):
                     state = self.states.load(reduction, place, key)
                     self.states.store(place, key, reduction.step(state, place, Edge(edge, key), bits))
                 if self.counts:
@@ -164,9 +174,8 @@ def reduce_unsorted(
                 for ahead in range(len(run)):
                     totals.prefetch(keys[first + later + ahead])
             host().follow(keys, first + run[0])
-            for table in reduction.message.tables:
-                if table.role == EDGE:
-                    host().follow(table, run[0], batch)
+            for table in totals.followed:
+                host().follow(table, run[0], batch)
             totals.add(keys, first, run, check, bank)
         if bank:
             bank.withdraw()

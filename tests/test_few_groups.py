@@ -1,0 +1,112 @@
+"""Wide rows of few groups, which the CPU reduces with no sort."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import scatterops as so
+from scatterops._kernels.cpu import threads
+from scatterops._kernels.cpu.device import WIDEST_UNSORTED, HostDevice
+
+from .graphs import hub
+from .libraries import BFLOAT16
+from .specialisations import stop_replaying
+
+EDGES, GROUPS = 20_011, 23
+
+
+@pytest.fixture
+def sorts(monkeypatch):
+    """The number of groups in each sort so far."""
+    found, sort = [], HostDevice.sort
+    stop_replaying(monkeypatch)
+    monkeypatch.setattr(HostDevice, "sort", lambda *call: found.append(call[-2]) or sort(*call))
+    return found
+
+
+def inputs(width, dtype=np.float32, edges=EDGES):
+    """Small whole numbers, whose sums are exact and whose extremes tie. The first group is empty."""
+    return np.random.default_rng(0).integers(-3, 5, (edges, width)).astype(dtype), hub(edges, GROUPS - 1) + 1
+
+
+def by_group(function, src, index, empty=0):
+    groups = [src[index == group].astype(np.float64) for group in range(GROUPS)]
+    return np.array([function(rows, axis=0) if len(rows) else np.full(src.shape[1:], empty) for rows in groups])
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [(9, np.float32), (16, BFLOAT16), (33, np.float16), (64, np.float32), (100, np.float64), (128, BFLOAT16)],
+)
+def test_each_reduction_in_two_slices_and_in_more(width, dtype, sorts):
+    for edges in (4 * GROUPS * WIDEST_UNSORTED, 3 * EDGES):
+        src, index = inputs(width, dtype, edges)
+        for reduce, function in (("sum", np.sum), ("min", np.min)):
+            expected = by_group(function, src, index).astype(dtype)
+            np.testing.assert_array_equal(so.scatter(src, index, 0, reduce=reduce), expected, strict=True)
+        means, rounding = so.scatter_mean(src, index, 0).astype(float), float(ml_dtypes.finfo(dtype).eps)
+        np.testing.assert_allclose(means, by_group(np.mean, src, index), rtol=rounding)
+    assert not sorts
+
+
+def test_integers_and_products(sorts):
+    src, index = inputs(20, np.int32)
+    np.testing.assert_array_equal(so.scatter_mean(src, index, 0), np.floor(by_group(np.mean, src, index)))
+    signs = np.where(src < 0, -1, 1).astype(np.float32)
+    np.testing.assert_array_equal(so.scatter_mul(signs, index, 0), by_group(np.prod, signs, index, empty=1))
+    assert not sorts
+
+
+def test_the_first_of_equals_wins_and_so_does_the_first_nan(sorts):
+    src, index = inputs(70)
+    src[[9000, -1], 69], index[[9000, -1]] = np.nan, 5
+    values, args = so.scatter_max(src, index, 0)
+    members = [np.flatnonzero(index == group) for group in range(1, GROUPS)]
+    np.testing.assert_array_equal(args, [[EDGES] * 70, *(rows[src[rows].argmax(0)] for rows in members)])
+    np.testing.assert_array_equal(values, by_group(np.max, src, index))
+    assert not sorts
+
+
+def test_batches_strides_and_out(sorts):
+    src, index = inputs(3 * 2 * 12)
+    batches = src.reshape(EDGES, 3, 24)[:, :, ::2].transpose(1, 0, 2)
+    start = np.arange(3 * GROUPS * 12, dtype=np.float32).reshape(3, GROUPS, 12)
+    expected = start + np.stack([by_group(np.sum, batch, index) for batch in batches])
+    np.testing.assert_array_equal(so.scatter_sum(batches, index.astype(np.int32), 1, start.copy()), expected)
+    assert not sorts
+
+
+def test_a_hub_does_not_stall(sorts):
+    """Once a float32 total is 2^24, it drops each 1."""
+    src = np.ones((EDGES, 16), np.float32)
+    src[0] = 2**24
+    assert so.scatter_sum(src, np.zeros(EDGES, int), 0).tolist() == [[2**24 + EDGES - 1] * 16]
+    assert not sorts
+
+
+def test_the_bits_do_not_follow_the_threads(monkeypatch):
+    src, index, results = np.random.default_rng(0).standard_normal((EDGES, 48)), hub(EDGES, GROUPS), set()
+    for count in (1, 2, 5):
+        monkeypatch.setattr(threads, "thread_count", lambda count=count: count)
+        results.add(so.scatter_sum(src, index, 0).tobytes())
+    assert len(results) == 1
+
+
+def test_more_groups_and_wider_rows_are_sorted(sorts):
+    for width, size in ((16, EDGES // 64), (16, EDGES // 64 + 1), (WIDEST_UNSORTED + 1, GROUPS)):
+        src, index = inputs(width)
+        found = so.scatter_sum(src, index, 0, dim_size=size)
+        np.testing.assert_array_equal(found[:GROUPS], by_group(np.sum, src, index))
+    assert sorts == [EDGES // 64 + 1, GROUPS]
+
+
+def test_gradients_of_a_lookup_and_of_a_maximum(sorts):
+    torch = pytest.importorskip("torch")
+    src, index = inputs(32)
+    table, rows = torch.zeros(GROUPS, 32, requires_grad=True), torch.tensor(src, requires_grad=True)
+    so.gather(table, torch.tensor(index), 0).backward(rows.detach())
+    np.testing.assert_array_equal(table.grad, by_group(np.sum, src, index))
+    values, args = so.scatter_max(rows, torch.tensor(index), 0)
+    values.sum().backward()
+    np.testing.assert_array_equal(rows.grad, torch.arange(EDGES)[:, None] == args[index])
+    assert not sorts
