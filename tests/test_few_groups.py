@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import threads
-from scatterops._kernels.cpu.device import WIDEST_UNSORTED, HostDevice
+from scatterops._kernels.cpu import slicing, threads
+from scatterops._kernels.cpu.device import HostDevice
 
 from .graphs import hub
 from .libraries import BFLOAT16
@@ -17,10 +17,11 @@ EDGES, GROUPS = 20_011, 23
 
 @pytest.fixture
 def sorts(monkeypatch):
-    """The number of groups in each sort so far."""
+    """The number of groups in each sort so far. Every input counts as too large for the cache."""
     found, sort = [], HostDevice.sort
     stop_replaying(monkeypatch)
-    monkeypatch.setattr(HostDevice, "sort", lambda *call: found.append(call[-2]) or sort(*call))
+    monkeypatch.setattr(slicing, "STREAMED", 0)
+    monkeypatch.setattr(HostDevice, "sort", lambda *call, **named: found.append(call[5]) or sort(*call, **named))
     return found
 
 
@@ -39,7 +40,7 @@ def by_group(function, src, index, empty=0):
     [(9, np.float32), (16, BFLOAT16), (33, np.float16), (64, np.float32), (100, np.float64), (128, BFLOAT16)],
 )
 def test_each_reduction_in_two_slices_and_in_more(width, dtype, sorts):
-    for edges in (4 * GROUPS * WIDEST_UNSORTED, 3 * EDGES):
+    for edges in (4 * GROUPS * slicing.WIDEST, 3 * EDGES):
         src, index = inputs(width, dtype, edges)
         for reduce, function in (("sum", np.sum), ("min", np.min)):
             expected = by_group(function, src, index).astype(dtype)
@@ -84,20 +85,53 @@ def test_a_hub_does_not_stall(sorts):
     assert not sorts
 
 
-def test_the_bits_do_not_follow_the_threads(monkeypatch):
+def test_the_bits_do_not_follow_the_threads(monkeypatch, sorts):
     src, index, results = np.random.default_rng(0).standard_normal((EDGES, 48)), hub(EDGES, GROUPS), set()
     for count in (1, 2, 5):
         monkeypatch.setattr(threads, "thread_count", lambda count=count: count)
         results.add(so.scatter_sum(src, index, 0).tobytes())
     assert len(results) == 1
+    assert not sorts
 
 
 def test_more_groups_and_wider_rows_are_sorted(sorts):
-    for width, size in ((16, EDGES // 64), (16, EDGES // 64 + 1), (WIDEST_UNSORTED + 1, GROUPS)):
+    for width, size in ((16, EDGES // 64), (16, EDGES // 64 + 1), (slicing.WIDEST + 1, GROUPS)):
         src, index = inputs(width)
         found = so.scatter_sum(src, index, 0, dim_size=size)
         np.testing.assert_array_equal(found[:GROUPS], by_group(np.sum, src, index))
     assert sorts == [EDGES // 64 + 1, GROUPS]
+
+
+def test_rows_within_the_cache_and_beyond_it():
+    """With nothing patched, so that one plan is replayed on both sides of each threshold."""
+    for edges in (100, 3000, EDGES, slicing.STREAMED // 256 + 1) * 2:
+        src, index = inputs(64, edges=edges)
+        for keys in (index, so.Groups(index, GROUPS)):
+            np.testing.assert_array_equal(so.scatter_sum(src, keys, 0, None, GROUPS), by_group(np.sum, src, index))
+            np.testing.assert_array_equal(so.scatter(src, keys, 0, None, GROUPS, "max"), by_group(np.max, src, index))
+
+
+@pytest.mark.parametrize("width", [8, 40])
+def test_a_groups_is_read_in_the_callers_order_unless_that_ascends(width, monkeypatch, sorts):
+    (src, index), ordered, reduce = inputs(width), [], HostDevice.reduce
+    monkeypatch.setattr(HostDevice, "reduce", lambda *call: ordered.append(call[2].order) or reduce(*call))
+    for keys in (index, np.sort(index)):
+        groups = so.Groups(keys)
+        np.testing.assert_array_equal(so.scatter_sum(src, groups, 0), by_group(np.sum, src, keys))
+        np.testing.assert_array_equal(so.segment_max_csr(src, groups), so.scatter_max(src, keys, 0))
+    assert ordered == [None, None]
+
+
+def test_softmax_and_its_gradient_share_a_groups(sorts):
+    """The forward pass reads the rows in group order, and the backward one in the caller's."""
+    torch = pytest.importorskip("torch")
+    (src, index), upstream = inputs(12, np.float64), torch.linspace(-1, 1, EDGES * 12).double().view(EDGES, 12)
+    ours, stock = (torch.tensor(src, requires_grad=True) for _ in range(2))
+    so.scatter_softmax(ours, so.Groups(torch.tensor(index)), 0).backward(upstream)
+    for group in range(1, GROUPS):
+        stock[index == group].softmax(0).backward(upstream[index == group])
+    torch.testing.assert_close(ours.grad, stock.grad, rtol=1e-9, atol=1e-13)
+    assert sorts == [GROUPS]
 
 
 def test_gradients_of_a_lookup_and_of_a_maximum(sorts):

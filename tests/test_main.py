@@ -100,9 +100,10 @@ so.propagate(x, graph, np.ones(400_000, np.float32)), so.propagate(x, graph, red
 """
 FEW_GROUPS_AND_MANY = """
 import numpy as np, scatterops as so
-for nodes, edges in [(5, 30), (5, 9000), (40, 300_000), (9000, 90_000)]:
+for nodes, edges in [(5, 30), (5, 9000), (40, 900_000), (9000, 90_000)]:
     src, index = np.ones((edges, 9), np.float32), np.random.default_rng(0).integers(nodes, size=edges)
-    so.scatter_sum(src, index, 0), so.scatter_mean(src, index, 0), so.scatter_max(src, index, 0)
+    for keys in (index, so.Groups(index)):
+        so.scatter_sum(src, keys, 0), so.scatter_mean(src, keys, 0), so.scatter_max(src, keys, 0)
 """
 ONE_HEAD = """
 import numpy as np, scatterops as so

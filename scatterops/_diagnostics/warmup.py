@@ -15,9 +15,9 @@ import scatterops as so
 
 from .._frameworks.numpy import dtype_named
 from .._kernels import cache
-from .._kernels.cpu import banking, panels
+from .._kernels.cpu import banking, panels, slicing
 from .._kernels.cpu.accumulator import BEYOND_CACHE
-from .._kernels.cpu.device import MOST_BUCKETS, NARROW, SPLIT_TO_FILL_LANES, SPLIT_WIDTH, WORTH_PARTITIONING
+from .._kernels.cpu.device import MOST_BUCKETS, SPLIT_TO_FILL_LANES, SPLIT_WIDTH, WORTH_PARTITIONING
 from .._kernels.formats import ITEM_SIZE
 from . import libraries
 from .libraries import Library
@@ -106,16 +106,20 @@ def _exercise(calls: Callable[[_Inputs], Iterator[Any]], given: _Inputs) -> None
 
 
 def _sizes(library: Library, format: str, width: int, family: str) -> list[tuple[int, int]]:
-    """On the CPU, many narrow rows have kernels of their own, as have long rows of a large graph."""
-    row_bytes = width * ITEM_SIZE[format]
-    if library.device == "cpu" and width <= NARROW:
+    """On the CPU, many narrow rows have kernels of their own, as have few groups, and long rows of a large graph."""
+    if library.device != "cpu":
+        return SIZES
+    sizes, row_bytes = SIZES, width * ITEM_SIZE[format]
+    if family in ("scatter", "statistics") and slicing.NARROW <= width <= slicing.WIDEST:
+        sizes = [*SIZES, (4, slicing.STREAMED // row_bytes + 1)]
+    if width <= slicing.NARROW:
         degrees = (4, 16, 64) if family == "statistics" and width <= SPLIT_WIDTH else ()
         split = [(SPLIT_TO_FILL_LANES // degree, SPLIT_TO_FILL_LANES) for degree in degrees]
-        return [*SIZES, (banking.WORTH_WHEN_SHORT, banking.WORTH_WHEN_SHORT), *split]
-    if library.device != "cpu" or family != "propagate" or row_bytes < panels.FEWEST_PANELS * panels.PANEL_BYTES:
-        return SIZES
+        return [*sizes, (banking.WORTH_WHEN_SHORT, banking.WORTH_WHEN_SHORT), *split]
+    if family != "propagate" or row_bytes < panels.FEWEST_PANELS * panels.PANEL_BYTES:
+        return sizes
     nodes = BEYOND_CACHE // row_bytes + 1
-    return [*SIZES, (nodes, panels.FEWEST_READS * nodes)]
+    return [*sizes, (nodes, panels.FEWEST_READS * nodes)]
 
 
 def _sort_millions(index_formats: Sequence[str]) -> None:

@@ -130,6 +130,10 @@ class Device(abc.ABC):
         """Whether `reduce_unsorted` would take keys of several rows. Otherwise it gets none."""
         return False
 
+    def ignores_order(self, reduction: Reduction, extent: Extent) -> bool:
+        """Whether `reduce_unsorted` beats reading the rows in an order that is known already."""
+        return False
+
     def tile_for_edges(self, message: Message, out: Table, extent: Extent, cost: int) -> Tile:
         return self.tile(extent, [*message.tables, out], message.work, cost)
 

@@ -189,8 +189,9 @@ class Folding:
     ) -> None:
         extent = extent or self.extent
         reduction = Reduction(message, reducer, outputs, joins, position_format(extent.edges))
+        known = self.segments
         if not (
-            self.segments is None
+            (known is None or (known.order is not None and self.device.ignores_order(reduction, extent)))
             and self.keys is not None
             and self.kind != SORTED
             and self.device.reduce_unsorted(

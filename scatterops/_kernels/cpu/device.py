@@ -26,14 +26,14 @@ from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
-from . import abreast, banking, dots, panels, reordering, sorting, threads, tiling, unsorted
+from . import abreast, banking, dots, panels, reordering, slicing, sorting, threads, tiling, unsorted
 from .accumulator import BEYOND_CACHE
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, tuning
 from .locality import LARGE
 from .segments import reduce_segments
+from .slicing import NARROW
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
-from .unsorted import NARROW
 from .winners import write_to_winners
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
@@ -44,9 +44,6 @@ SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
 ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a merge.
 BRAIDED_ROW, BRAIDS_FOR_A_THREAD = 96, 16  # the fewest bytes in a row, and the fewest tasks
 WORTH_HUGE_PAGES = 4 << 20  # bytes
-MOST_SLICES, CACHED_GROUPS = 16, 1 << 19
-WIDEST_UNSORTED, CACHED_NUMBERS = 128, 1 << 16  # in a row, and in a table of such rows
-NUMBERS_FOR_A_SLICE = 1 << 17  # of wide rows
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
 SPLIT_WIDTH = 2  # Wider rows cost more to read three times than to sort.
 SPLIT_TO_SAVE_A_SORT, SPLIT_TO_FILL_LANES = 1 << 12, 1 << 16  # the fewest edges that repay the added launches
@@ -111,25 +108,6 @@ def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:
         return 1, length
     length = max(min(max(length, items // ENOUGH_CHUNKS), longest), items // MOST_CHUNKS)
     return -(-items // length), length
-
-
-def _has_few_groups(extent: Extent) -> bool:
-    """Whether eight tables take at most two numbers an edge. A sort can use every thread, and each table only one."""
-    numbers = extent.groups * extent.width
-    return extent.width <= WIDEST_UNSORTED and 0 < numbers <= CACHED_NUMBERS and 4 * numbers <= extent.edges
-
-
-def _slices(extent: Extent) -> int:
-    """Each costs a pass over the groups, so it needs several edges for each. A column in the cache needs fewer."""
-    if extent.width > NARROW:
-        afforded = 2 * extent.edges // (extent.groups * extent.width)
-        wanted = extent.edges * extent.width // NUMBERS_FOR_A_SLICE
-        return max(min(afforded, wanted, MOST_SLICES // extent.batches) // 2 * 2, 2)
-    edges = extent.edges // extent.batches
-    shares = edges // max(extent.groups, WORTH_THREADS)
-    is_cached_column = extent.width == 1 and extent.groups <= CACHED_GROUPS
-    worth_two = max(extent.groups * (1 if is_cached_column else 2), 2 * WORTH_THREADS)
-    return min(max(shares // 4, 2), MOST_SLICES) if edges >= worth_two else 1
 
 
 class HostDevice(Device):
@@ -203,6 +181,9 @@ class HostDevice(Device):
     def takes_key_rows(self, width: int, reducer: str) -> bool:
         return width <= NARROW and reducer in NARROW_REDUCERS
 
+    def ignores_order(self, reduction: Reduction, extent: Extent) -> bool:
+        return slicing.suits_few_groups(reduction, extent, has_order=True)
+
     def _is_worth_braiding(self, extent: Extent, format: str, chunks: int) -> bool:
         """Short groups would interrupt it too often."""
         return (
@@ -255,12 +236,13 @@ class HostDevice(Device):
     ) -> bool:
         batch_items = (extent.edges + extent.groups) * extent.width
         is_small, is_large = batch_items <= ITEMS_FOR_A_THREAD, extent.batches * batch_items > ITEMS_FOR_A_THREAD
-        is_narrow = extent.width <= NARROW
-        if reduction.reducer not in NARROW_REDUCERS or not (is_narrow or is_small or _has_few_groups(extent)):
+        has_few_groups = not is_small and slicing.suits_few_groups(reduction, extent)
+        if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= NARROW or is_small or has_few_groups):
             return False
-        reduction, is_banked = banking.kept_from_stalling(reduction, extent, is_large and (is_narrow or is_small))
+        reduction, is_banked = banking.kept_from_stalling(reduction, extent, is_large and not has_few_groups)
         tile = tiling.plain(extent, reduction.message.work, 2 * REDUCERS[reduction.reducer].cost)
-        slices = 1 if is_small else _slices(extent)  # Saying so spares a small call's replay the arithmetic.
+        count_slices = slicing.for_few_groups if has_few_groups else slicing.for_narrow_rows
+        slices = 1 if is_small else count_slices(extent)  # Saying so spares a small call's replay the arithmetic.
         row_bytes = unsorted.row_bytes(reduction, extent, tile)
         rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
         is_in_place = is_large and slices == 1 and unsorted.is_laid_out_as_states(reduction, extent, row_bytes)

@@ -22,9 +22,9 @@ from ..target import Extent, Tile
 from ..values import F64, Value, minimum, select
 from .banking import FULL, Bank, Banks
 from .rows import HostRow
+from .slicing import NARROW
 from .target import host
 
-NARROW = 8  # Wider rows are worth sorting, unless their groups are few.
 SINGLE_COLUMN = Tile(1, 1, 1)
 EDGES_AHEAD, BYTES_AHEAD = 48, 2048
 FINISHED_TOGETHER = 8
