@@ -24,7 +24,7 @@ def _target(call: str, width: int, device: str) -> float:
         return 1
     if width == 1:
         return {"segment_csr": 2, "segment_coo": 1.2, "scatter": 1}[call]
-    return 2.5 if call == "segment_csr" or (call == "scatter" and width >= 64) else 2
+    return 2.5 if call == "segment_csr" or (call.startswith("scatter") and width >= 64) else 2
 
 
 def _float64(
@@ -64,14 +64,14 @@ def run(
         "segment_coo": lambda x: so.segment_coo(x, graph.ascending, dim_size=graph.nodes, reduce=reduce),
     }
     any_order = {"scatter": lambda x: so.scatter(x, graph.targets, 0, dim_size=graph.nodes, reduce=reduce)}
-    if device == "cuda":
+    has_few_groups = name == graphs.FEW_GROUPS
+    if device == "cuda" or has_few_groups:
         groups = so.Groups(graph.targets, graph.nodes)
         any_order["scatter, Groups"] = lambda x: so.scatter(x, groups, 0, reduce=reduce)
 
     # CUDA's atomics add a hub's float32 terms one by one.
     drift = 2e-8 * int(graph.indptr.diff().max()) if device == "cuda" and reduce == "sum" else 0
 
-    has_few_groups = name == graphs.FEW_GROUPS
     for ours, index in [(in_order, graph.ascending)] * (not has_few_groups) + [(any_order, graph.targets)]:
         others = peers.for_any_order(graph, index, src, reduce, backward)
         by_offsets = peers.for_offsets(graph, src, reduce, backward) if ours is in_order else {}
