@@ -72,7 +72,8 @@ def run(
     # CUDA's atomics add a hub's float32 terms one by one.
     drift = 2e-8 * int(graph.indptr.diff().max()) if device == "cuda" and reduce == "sum" else 0
 
-    for ours, index in [(in_order, graph.ascending)] * (not has_few_groups) + [(any_order, graph.targets)]:
+    races = [] if has_few_groups else [(in_order, graph.ascending)]
+    for ours, index in [*races, (any_order, graph.targets)]:
         others = peers.for_any_order(graph, index, src, reduce, backward)
         by_offsets = peers.for_offsets(graph, src, reduce, backward) if ours is in_order else {}
         cell = width, dtype, reduce, backward, ours is in_order

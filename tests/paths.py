@@ -12,7 +12,7 @@ def bits_of(arrays):
 
 
 def calls_to(monkeypatch, module, name):
-    """A list that gains the arguments of each call. The function still runs."""
+    """A list that gains the positional arguments of each call. The function still runs."""
     calls, function = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *call: calls.append(call) or function(*call))
+    monkeypatch.setattr(module, name, lambda *call, **named: calls.append(call) or function(*call, **named))
     return calls

@@ -10,6 +10,7 @@ from scatterops._kernels.cpu.device import HostDevice
 
 from .graphs import hub
 from .libraries import BFLOAT16
+from .paths import calls_to
 from .specialisations import stop_replaying
 
 EDGES, GROUPS = 20_011, 23
@@ -17,12 +18,14 @@ EDGES, GROUPS = 20_011, 23
 
 @pytest.fixture
 def sorts(monkeypatch):
-    """The number of groups in each sort so far. Every input counts as too large for the cache."""
-    found, sort = [], HostDevice.sort
+    """The sorts so far. Every input counts as too large for the cache."""
     stop_replaying(monkeypatch)
     monkeypatch.setattr(slicing, "STREAMED", 0)
-    monkeypatch.setattr(HostDevice, "sort", lambda *call, **named: found.append(call[5]) or sort(*call, **named))
-    return found
+    return calls_to(monkeypatch, HostDevice, "sort")
+
+
+def groups_in(sorts):
+    return [call[5] for call in sorts]
 
 
 def inputs(width, dtype=np.float32, edges=EDGES):
@@ -99,7 +102,7 @@ def test_more_groups_and_wider_rows_are_sorted(sorts):
         src, index = inputs(width)
         found = so.scatter_sum(src, index, 0, dim_size=size)
         np.testing.assert_array_equal(found[:GROUPS], by_group(np.sum, src, index))
-    assert sorts == [EDGES // 64 + 1, GROUPS]
+    assert groups_in(sorts) == [EDGES // 64 + 1, GROUPS]
 
 
 def test_rows_within_the_cache_and_beyond_it():
@@ -113,13 +116,12 @@ def test_rows_within_the_cache_and_beyond_it():
 
 @pytest.mark.parametrize("width", [8, 40])
 def test_a_groups_is_read_in_the_callers_order_unless_that_ascends(width, monkeypatch, sorts):
-    (src, index), ordered, reduce = inputs(width), [], HostDevice.reduce
-    monkeypatch.setattr(HostDevice, "reduce", lambda *call: ordered.append(call[2].order) or reduce(*call))
+    (src, index), by_segments = inputs(width), calls_to(monkeypatch, HostDevice, "reduce")
     for keys in (index, np.sort(index)):
         groups = so.Groups(keys)
         np.testing.assert_array_equal(so.scatter_sum(src, groups, 0), by_group(np.sum, src, keys))
         np.testing.assert_array_equal(so.segment_max_csr(src, groups), so.scatter_max(src, keys, 0))
-    assert ordered == [None, None]
+    assert [segments.order for _, _, segments, *_ in by_segments] == [None, None]
 
 
 def test_softmax_and_its_gradient_share_a_groups(sorts):
@@ -131,7 +133,7 @@ def test_softmax_and_its_gradient_share_a_groups(sorts):
     for group in range(1, GROUPS):
         stock[index == group].softmax(0).backward(upstream[index == group])
     torch.testing.assert_close(ours.grad, stock.grad, rtol=1e-9, atol=1e-13)
-    assert sorts == [GROUPS]
+    assert groups_in(sorts) == [GROUPS]
 
 
 def test_gradients_of_a_lookup_and_of_a_maximum(sorts):

@@ -109,17 +109,17 @@ def _sizes(library: Library, format: str, width: int, family: str) -> list[tuple
     """On the CPU, many narrow rows have kernels of their own, as have few groups, and long rows of a large graph."""
     if library.device != "cpu":
         return SIZES
-    sizes, row_bytes = SIZES, width * ITEM_SIZE[format]
+    sizes, row_bytes = [*SIZES], width * ITEM_SIZE[format]
     if family in ("scatter", "statistics") and slicing.NARROW <= width <= slicing.WIDEST:
-        sizes = [*SIZES, (4, slicing.STREAMED // row_bytes + 1)]
+        sizes.append((4, slicing.STREAMED // row_bytes + 1))
     if width <= slicing.NARROW:
-        degrees = (4, 16, 64) if family == "statistics" and width <= SPLIT_WIDTH else ()
-        split = [(SPLIT_TO_FILL_LANES // degree, SPLIT_TO_FILL_LANES) for degree in degrees]
-        return [*sizes, (banking.WORTH_WHEN_SHORT, banking.WORTH_WHEN_SHORT), *split]
-    if family != "propagate" or row_bytes < panels.FEWEST_PANELS * panels.PANEL_BYTES:
-        return sizes
-    nodes = BEYOND_CACHE // row_bytes + 1
-    return [*sizes, (nodes, panels.FEWEST_READS * nodes)]
+        sizes.append((banking.WORTH_WHEN_SHORT, banking.WORTH_WHEN_SHORT))
+    if family == "statistics" and width <= SPLIT_WIDTH:
+        sizes += [(SPLIT_TO_FILL_LANES // degree, SPLIT_TO_FILL_LANES) for degree in (4, 16, 64)]
+    if family == "propagate" and row_bytes >= panels.FEWEST_PANELS * panels.PANEL_BYTES:
+        nodes = BEYOND_CACHE // row_bytes + 1
+        sizes.append((nodes, panels.FEWEST_READS * nodes))
+    return sizes
 
 
 def _sort_millions(index_formats: Sequence[str]) -> None:
