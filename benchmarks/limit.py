@@ -31,6 +31,7 @@ def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_a
     for begin, end in host().ranges(count):
         seen, ahead = Variable(0), ROWS_AHEAD * (2 if asks_for_all else 1)
         for run in runs(begin, end, ROWS_AT_ONCE):
+            host().follow(order, run[0])
             firsts = [rows.address + order[position] * rows.row_stride for position in run]
             laters = [rows.address + order[minimum(at + ahead, end - 1)] * rows.row_stride for at in run]
             for later in laters:

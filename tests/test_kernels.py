@@ -1,43 +1,21 @@
 """Inputs large enough for chunks, threads, warps and trees, on both devices."""
 
-import functools
-
 import numpy as np
 import pytest
 
 import scatterops as so
 from scatterops._frameworks.registry import framework_of
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu import replay, sorting
-from scatterops._kernels.cpu.braid import STRANDS, Braiding
-from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3
 from scatterops._primitives.folding import STABLE
 from scatterops._primitives.grouped import REDUCE_GRADIENT
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
 from .libraries import BFLOAT16, E4M3, E5M2
+from .samples import expected_of, features
 from .specialisations import stop_replaying
 
 EDGES, NODES = 40_000, 3_000
-TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "skylake": SKYLAKE}
-
-
-def features(shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
-
-
-def expected_of(name, src, index, size):
-    """The float64 loop over groups, with whole rows at a time."""
-    wide, order, indptr = src.astype(np.float64), np.argsort(index, kind="stable"), offsets_of(index, size)
-    out, arg = np.zeros((size, *src.shape[1:])), np.full((size, *src.shape[1:]), len(src))
-    for group in np.flatnonzero(np.diff(indptr)):
-        members = order[indptr[group] : indptr[group + 1]]
-        rows = wide[members]
-        out[group] = {"logsumexp": np.logaddexp.reduce}.get(name, getattr(np, name, None))(rows, axis=0)
-        if name == "max":
-            arg[group] = members[rows.argmax(0)]
-    return out, arg
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
@@ -123,15 +101,6 @@ def test_the_two_level_sort_of_the_cpu(graph, size, monkeypatch):
     index[60_000] = size
     with pytest.raises(IndexError, match="position 60000"):
         so.scatter_median(np.ones(70_000), index, dim_size=size)
-
-
-@pytest.mark.parametrize("edges", [sorting.CACHED_ORDER + 5, host.WORTH_PARTITIONING + 5])
-@pytest.mark.parametrize("tuning", TUNINGS.values(), ids=TUNINGS)
-def test_a_sort_beyond_the_cache(tune, tuning, edges):
-    tune(tuning)
-    index = GRAPHS["power_law"](edges, 300_000)
-    for _ in range(3):  # The third is replayed.
-        np.testing.assert_array_equal(so.Groups(index)._order, np.argsort(index, kind="stable"))
 
 
 @pytest.mark.parametrize("longest", [4, 6, 20, 40])
@@ -228,136 +197,6 @@ def test_quantiles_have_the_same_bits_on_both_devices(gpu, dtype):
 def test_a_dot_product_of_very_long_rows_keeps_its_digits(device):
     x, ones = (device.make(np.full((1, 1_000_000), value, np.float32)) for value in (0.1, 1))
     assert device.read(so.edge_dot(x, ones, device.make(np.zeros((2, 1), int)))).tolist() == [100_000]
-
-
-@pytest.fixture
-def tune(monkeypatch):
-    """Sets the tuning whatever the processor is. Plans that were made before are out of reach meanwhile."""
-
-    def use(tuning):
-        monkeypatch.setattr(host, "tuning", lambda: tuning)
-        monkeypatch.setattr(replay, "_plans_for", functools.cache(replay._plans_for.__wrapped__))
-
-    return use
-
-
-@pytest.fixture
-def braid(monkeypatch, tune):
-    """Sets whether inputs of any size are braided."""
-    tune(ZEN3)
-    stop_replaying(monkeypatch)
-    return lambda is_on: monkeypatch.setattr(host.HostDevice, "_is_worth_braiding", lambda *_: is_on)
-
-
-@pytest.mark.parametrize("graph", GRAPHS)
-@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32), (101, BFLOAT16)])
-def test_a_braid_gives_the_bits_of_its_chunks_alone(braid, graph, width, dtype):
-    """With batches, strided rows, rows in no group, a start that joins, and chunks that do not fill the last braid."""
-    src, start = features((2, 9000, width + 1), dtype)[..., 1:], features((2, 700, width), dtype, seed=1)
-    src[0, ::1000] = np.nan
-    for edges in (0, 1, 5000, 8900):
-        indptr = offsets_of(GRAPHS[graph](edges, 700), 700)[None] + 50
-        results = []
-        for is_on in (False, True):
-            braid(is_on)
-            results.append([so.segment_csr(src, indptr, reduce=reduce) for reduce in ("sum", "mean", "max")])
-            results[-1].append(so.segment_csr(src, indptr, start.copy()))
-        for alone, braided in zip(*results, strict=True):
-            assert alone.tobytes() == braided.tobytes()
-
-
-@pytest.mark.parametrize("width", [40, 260])
-@pytest.mark.parametrize("tuning", TUNINGS.values(), ids=TUNINGS)
-def test_a_half_precision_stream_beyond_the_cache(tune, tuning, width):
-    tune(tuning)
-    edges = host.BEYOND_CACHE // (2 * width) + 1
-    index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width), BFLOAT16)
-    indptr, (peak, arg) = offsets_of(index, 500), expected_of("max", src, index, 500)
-    reference.assert_matches(
-        so.segment_csr(src, indptr), expected_of("sum", src, index, 500)[0], src.dtype, magnitude=1000
-    )
-    for found, expected in zip(so.segment_max_csr(src, indptr), (peak, arg), strict=True):
-        np.testing.assert_array_equal(found.astype(float), expected)
-
-
-def assert_every_tuning_gives_the_same_sum(tune, call, src, index, size):
-    results = []
-    for tuning in TUNINGS.values():
-        tune(tuning)
-        results.append(call())
-    reference.assert_matches(results[0], expected_of("sum", src, index, size)[0], src.dtype, magnitude=1000)
-    assert len({result.tobytes() for result in results}) == 1
-
-
-@pytest.mark.parametrize("width", [1, 3, 24, 100, 300])
-def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
-    index, src = GRAPHS["power_law"](5000, 300), features((5000, width))
-    assert_every_tuning_gives_the_same_sum(tune, lambda: so.scatter_sum(src, index, 0, dim_size=300), src, index, 300)
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [
-        ((56,), np.float32),
-        ((289,), np.float32),
-        ((135,), np.float64),
-        ((100,), BFLOAT16),
-        ((330,), BFLOAT16),
-        ((421,), E5M2),
-        ((4, 16), np.float32),
-        ((9, 70), np.float32),
-        ((2, 277), BFLOAT16),
-    ],
-)
-def test_rows_have_the_same_bits_from_both_ends(tune, shape, dtype):
-    """Unrolled and in a loop, with heads, a middle that no pair of lines covers, and a vector that is moved back."""
-    source, target = np.random.default_rng(0).integers(0, 90, (2, 700))
-    x, weight, edge_index = features((90, *shape), dtype), features((700, *shape[:-1])), np.stack([source, target])
-    results = []
-    for overruns_rows in (False, True):
-        tune(DEFAULT._replace(overruns_rows=overruns_rows))
-        results.append([so.propagate(x, edge_index, weight, reduce) for reduce in ("sum", "max")])
-        if dtype != E5M2:
-            results[-1] += [*so.scatter_max(x[source], target, 0), so.edge_dot(x, x, edge_index)]
-    expected, _ = expected_of("sum", x[source].astype(float) * weight[..., None], target, 90)
-    reference.assert_matches(results[1][0], expected, results[1][0].dtype, magnitude=10)
-    for in_order, from_both_ends in zip(*results, strict=True):
-        assert in_order.tobytes() == from_both_ends.tobytes()
-
-
-@pytest.mark.parametrize("width", [32, 100, 260])
-def test_a_stream_beyond_the_cache_has_the_same_bits_under_every_tuning(tune, width):
-    edges = host.BEYOND_CACHE // (4 * width) + 1
-    index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width))
-    assert_every_tuning_gives_the_same_sum(tune, lambda: so.segment_csr(src, offsets_of(index, 500)), src, index, 500)
-
-
-@pytest.mark.parametrize("graph", GRAPHS)
-@pytest.mark.parametrize("tuning", [DEFAULT, SKYLAKE], ids=["default", "skylake"])
-def test_a_sort_that_is_partitioned_for_its_many_groups(monkeypatch, tune, tuning, graph):
-    """On both sides of each threshold, and again when the calls are replayed."""
-    tune(tuning)
-    partitions, partition = [], sorting.Partition
-    monkeypatch.setattr(host.sorting, "Partition", lambda *fields: partitions.append(fields) or partition(*fields))
-    many, enough = tuning.partitions_from, host.WORTH_THREADS
-    for edges, size in [(enough, many - 1), (enough - 1, many), (enough, many), (70_000, 9 * many)] * 3:
-        index = GRAPHS[graph](edges, size)
-        groups = so.Groups(index, size)
-        np.testing.assert_array_equal(groups.counts, np.bincount(index, minlength=size))
-        np.testing.assert_array_equal(groups._order, np.argsort(index, kind="stable"))
-    assert partitions
-
-
-def test_a_stream_that_is_long_enough_to_braid(monkeypatch, tune):
-    tune(ZEN3)
-    strands = []
-    monkeypatch.setattr(host, "Braiding", lambda *fields: strands.append(fields[0]) or Braiding(*fields))
-    monkeypatch.setattr(host.threads, "thread_count", lambda: 2)
-    index, src = np.sort(GRAPHS["power_law"](140_000, NODES)), features((140_000, 64))
-    total, _ = expected_of("sum", src, index, NODES)
-    for _ in range(3):  # The third is replayed.
-        reference.assert_matches(so.segment_csr(src, offsets_of(index, NODES)), total, src.dtype, magnitude=1000)
-    assert max(strands) == STRANDS
 
 
 @pytest.mark.parametrize("name", ["mul", "logsumexp", "var", "biased_std"])

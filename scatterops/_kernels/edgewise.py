@@ -11,7 +11,7 @@ from .faults import check_key
 from .formats import ITEM_SIZE
 from .indexing import KeyRows, first_key
 from .messages import Edge, Message
-from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, forestall_overrun, prefetch_scattered
+from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, follow_edges, forestall_overrun, prefetch_scattered
 from .tables import EDGE, HEAD, Table
 from .target import FIRST_COLUMN, Extent, Place, Row, Tile, target
 from .values import Value, clamp, constant, fold_each, maximum, minimum, select
@@ -36,6 +36,9 @@ class Mapping(NamedTuple):
             position if order is None else order[position], group, None if sources is None else sources[position]
         )
 
+    def follow(self, batch: Any, position: Value) -> None:
+        follow_edges(self.message, self.order, [None if self.key_rows else self.keys, self.sources], batch, position)
+
 
 def map_edges(mapping: Mapping, extent: Extent, tile: Tile) -> None:
     map_one_by_one(mapping, target().rows(extent.edges, extent, tile), extent, tile)
@@ -48,6 +51,7 @@ def map_one_by_one(mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: 
     for position, row in rows:
         edge = mapping.edge_at(row.batch, position, extent)
         later = mapping.edge_at(row.batch, minimum(position + edges_ahead, extent.edges - 1), extent)
+        mapping.follow(row.batch, position)
         scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
         if mapping.order is not None:
             out.prefetch(FIRST_COLUMN, later.id)

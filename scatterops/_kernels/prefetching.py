@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .formats import ITEM_SIZE
-from .messages import Edge
-from .tables import FEATURE, HEAD, ROW, Table
+from .messages import Edge, Message
+from .tables import EDGE, FEATURE, HEAD, ROW, Table
 from .target import FIRST_COLUMN, Extent, Place, Tile, target
 
 CACHE_LINE = 64
@@ -50,6 +50,14 @@ def prefetch_scattered(
             table.prefetch(first, row, extent.heads * extent.width * item - 1)
             wide.append(table)
     return Prefetch(wide, later)
+
+
+def follow_edges(message: Message, order: Table | None, ends: list[Table | None], batch: Any, position: Any) -> None:
+    """Asks for what comes later in the tables that are read in order, a few bytes an edge."""
+    if ahead := target().edge_bytes_ahead:
+        in_order = [order] if order else [table for table in message.tables if table.role == EDGE]
+        for table in filter(None, [*ends, *in_order]):
+            table.prefetch(FIRST_COLUMN._replace(batch=batch), position, ahead)
 
 
 def forestall_overrun(tables: list[Table], batch: Any, edge: Edge, extent: Extent) -> None:

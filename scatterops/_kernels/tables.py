@@ -57,7 +57,7 @@ class Table:
     def address_of(self, place: Place, row: Any) -> Value:
         return self.address + place.batch * self.batch_stride + self._offset_of(place) + row * self.row_stride
 
-    def prefetch(self, place: Place, row: Any, bytes_ahead: Any = 0, level: int = 2) -> None:
+    def prefetch(self, place: Place, row: Any, bytes_ahead: Any = 0, level: int | None = None) -> None:
         start = self.address_of(FIRST_COLUMN._replace(batch=place.batch), row)
         target().prefetch(start, self._offset_of(place) + bytes_ahead, level)
 

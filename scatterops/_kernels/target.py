@@ -101,6 +101,7 @@ class Team:
 class Target(abc.ABC):
     prefetches: bool  # A GPU hides latency behind other warps instead.
     overruns_rows = False  # Its own prefetcher runs past the end of a scattered row that is read in order.
+    edge_bytes_ahead: int | None = None  # Its own prefetcher is late with tables that have a few bytes an edge.
     run_length: int  # consecutive elements worth giving to one thread
 
     @abc.abstractmethod
@@ -109,7 +110,7 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def store(self, address: Value, value: Value) -> None: ...
 
-    def prefetch(self, address: Value, offset: Any = 0, level: int = 2) -> None:
+    def prefetch(self, address: Value, offset: Any = 0, level: int | None = None) -> None:
         raise NotImplementedError
 
     @abc.abstractmethod

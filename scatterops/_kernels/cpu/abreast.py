@@ -39,6 +39,7 @@ def _rows_left(mapping: Mapping, extent: Extent, tile: Tile) -> Iterator[tuple[V
         for _ in repeat(lambda: position.get() + count <= stop.get()):  # noqa: B023
             first, edges = position.get(), []
             stop.set(first)
+            mapping.follow(row.batch, first)
             if mapping.message.has_exponential:
                 _prefetch(mapping, row, minimum(first + EDGES_AHEAD, extent.edges - count), count)
             with contextlib.ExitStack() as all_grouped:

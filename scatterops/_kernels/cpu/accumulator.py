@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from ..control import Variables, branch, runs, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
-from ..prefetching import SCATTERED_BYTES_AHEAD, Prefetch, prefetch_scattered
+from ..prefetching import SCATTERED_BYTES_AHEAD, Prefetch, follow_edges, prefetch_scattered
 from ..reducers import REDUCERS, State
 from ..reductions import Segments
 from ..tables import EDGE, ROW, SOURCE
@@ -21,7 +21,7 @@ BEYOND_CACHE = 32 << 20  # bytes. From there on, several streams are faster than
 STRETCH_BYTES = 16 << 10  # at most, and over half of that
 LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
 PAGES_TOGETHER = 8
-LED_ROW = 256  # bytes
+LED_ROW, LED_SOURCE_ROW = 256, 512  # bytes. Source rows are read again and again, so many are in the cache.
 SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
 
 
@@ -45,7 +45,7 @@ class Accumulator:
         item = ITEM_SIZE[tables[0].format]
         row_bytes = extent.heads * extent.width * item
         self.rows_ahead = (
-            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32) * tuning.reach
+            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32) * tuning.cache_level
             if self.scattered
             else (tuning.bytes_ahead if item >= 4 else tuning.bytes_ahead_to_decode) // row_bytes + 1
         )
@@ -53,7 +53,8 @@ class Accumulator:
         fans_out = tuning.fans_out_from is not None and head_bytes >= tuning.fans_out_from
         self.may_fan_out = fans_out and self.streamed and self.is_hot and item > 1
         # The processor follows a row only as fast as it is read, so there must be little work for each byte.
-        is_led = self.is_hot and item >= 4 and head_bytes * (tile.heads or 2) >= LED_ROW  # A loop has 2 or more.
+        shortest = LED_SOURCE_ROW if tables[0].role == SOURCE else LED_ROW
+        is_led = self.is_hot and item >= 4 and head_bytes * (tile.heads or 2) >= shortest  # A loop has 2 or more.
         self.leading_lines = tuning.leading_lines if is_led else None
         self.is_beyond_cache = extent.batches * extent.edges * row_bytes >= BEYOND_CACHE
         self.stretch = 1 << (63 - call("llvm.ctlz.i64", I64, STRETCH_BYTES // row_bytes | 1, constant(True, BOOL)))
@@ -116,10 +117,13 @@ class Accumulator:
                 self._add(group, begin, end, self._ahead_of)
 
     def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value], Prefetch]) -> None:
+        segments = self.segments
         for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
+            if not self.streamed:
+                follow_edges(self.reduction.message, segments.order, [segments.sources], self.row.batch, run[0])
             if self.finds_pages:
                 self._find_pages(run)
-            edges, places = [self.segments.edge_at(position, group) for position in run], self._places_to_read()
+            edges, places = [segments.edge_at(position, group) for position in run], self._places_to_read()
             for position in run:
                 places = ahead_of(position).during(places)
             factors = [self._factors(edge) for edge in edges]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..control import Variable, Variables, loop, repeat, when
 from ..messages import Edge
+from ..prefetching import follow_edges
 from ..reducers import State
 from ..reductions import Reduction
 from ..tables import Table
@@ -14,6 +15,7 @@ from ..values import BOOL, I32, I64, U8, U32, Value, call, concatenate, constant
 from .rows import HostRow
 
 BLOCK = 8  # groups that are finished together: a bit for each fills a byte
+EDGES_IN_A_LINE = 16
 
 
 class Column:
@@ -25,6 +27,8 @@ class Column:
 
     def _step(self, before: State, firsts: Sequence[Value]) -> State:
         """Takes in `lanes` edges from each of `firsts`, side by side."""
+        for first in firsts[:: EDGES_IN_A_LINE // self.lanes]:
+            follow_edges(self.reduction.message, None, [], self.place.batch, first)
         bits = [
             concatenate([table.fetch_rows(self.place, first, self.lanes) for first in firsts])
             for table in self.reduction.message.tables

@@ -196,7 +196,7 @@ class HostDevice(Device):
         self._reduce(reduction, segments, extent, check, extent.heads * extent.width)
 
     def reduce_sources(self, reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> None:
-        if panels.are_worthwhile(reduction, segments, extent, nodes):
+        if panels.are_worthwhile(reduction, segments, extent, nodes, tuning()):
             for part in panels.in_turn(self, reduction, segments, extent, nodes):
                 self._reduce(*part, False, extent.heads * extent.width)
             return

@@ -19,6 +19,7 @@ from ..target import Extent
 from .accumulator import BEYOND_CACHE
 from .locality import are_mostly_new, crowd_the_cache
 from .reordering import factors_by_head
+from .tuning import Tuning
 
 PANEL_BYTES = 2 * CACHE_LINE  # in a row
 FEWEST_PANELS, FEWEST_READS = 4, 8  # Each panel costs a copy and a pass over the edges.
@@ -44,7 +45,7 @@ def _can_be_split(message: Message) -> bool:
     return are_alike and winners.role == SOURCE and all(table.role != EDGE for table in factors)
 
 
-def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> bool:
+def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nodes: int, tuning: Tuning) -> bool:
     assert segments.sources is not None
     message, numbers = reduction.message, extent.heads * extent.width
     if not (crowd_the_cache(nodes * numbers, _column_bytes(message)) and _can_be_split(message)):
@@ -52,11 +53,12 @@ def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nod
     width, row_bytes = PANEL_BYTES // _column_bytes(message), numbers * _column_bytes(message)
     overflows = numbers >= FEWEST_PANELS * width and nodes * row_bytes >= BEYOND_CACHE
     fills_panels = -extent.width % width * 3 <= extent.width  # The last repeats at most a third of a head.
+    reads = max(FEWEST_READS if overflows else MANY_READS, tuning.reads_to_copy_winners if message.winners else 0)
     return (
         extent.width >= FEWEST_IN_A_HEAD * width
         and nodes * PANEL_BYTES <= BEYOND_CACHE
         and (overflows or fills_panels)
-        and nodes * (FEWEST_READS if overflows else MANY_READS) <= extent.edges
+        and nodes * reads <= extent.edges
         and are_mostly_new(segments.sources, extent.edges, min(BEYOND_CACHE // row_bytes, nodes) // 2 + 1)
     )
 

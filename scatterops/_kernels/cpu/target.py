@@ -64,6 +64,7 @@ class HostTarget(Target):
         self.job = job
         self.tuning = tuning
         self.overruns_rows = tuning.overruns_rows
+        self.edge_bytes_ahead = tuning.edge_bytes_ahead
         self.converts_half = converts_half
         self.register_bits = register_bits
         self.phases = 0
@@ -97,9 +98,8 @@ class HostTarget(Target):
             words = builder().alloca(ir_type(I64), count)
         return Table(Value(builder().ptrtoint(words, ir_type(I64)), I64), 0, 8, I64)
 
-    def prefetch(self, address: Value, offset: Any = 0, level: int = 2) -> None:
-        """Far more lines can be on their way to L2 than to L1. Before Zen 4, AMD takes every level for L1."""
-        read, locality, data = (constant(flag, I32) for flag in (0, 4 - level, 1))
+    def prefetch(self, address: Value, offset: Any = 0, level: int | None = None) -> None:
+        read, locality, data = (constant(flag, I32) for flag in (0, 4 - (level or self.tuning.cache_level), 1))
         # Added as an integer, an offset gets a register. The loads share a computed one, but a constant needs none.
         if isinstance(offset, Value):
             address, offset = address + offset, 0

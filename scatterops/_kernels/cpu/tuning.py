@@ -8,6 +8,8 @@ from typing import NamedTuple
 class Tuning(NamedTuple):
     """The defaults were measured on AMD Zen 4. A choice that helps one processor slows another down."""
 
+    cache_level: int = 2  # that rows are fetched into. L2 has room for twice as many on their way, on Zen 4.
+
     # Rows that are read in order
     bytes_ahead: int = 2048
     bytes_ahead_to_decode: int = 1024  # for numbers of under four bytes
@@ -16,33 +18,37 @@ class Tuning(NamedTuple):
     fans_out_from: int | None = None  # bytes in a row
 
     # Rows that are read through an index
-    reach: int = 2  # L2 has room for more of them than L1.
     overruns_rows: bool = True  # Its own prefetcher fetches past the end of one that is read in order.
     finds_pages: bool = False
     leading_lines: int | None = None  # Of a long row it asks for these alone, and the processor fetches the rest.
+    reads_to_copy_winners: int = 0  # into panels. Where L3 is little faster than memory, each must be read more often.
 
     # The index itself
     index_bytes_ahead: int | None = None  # for a processor that loses track of a stream among scattered accesses
+    edge_bytes_ahead: int | None = None  # for one that is late with the edges' ends, weights and narrow rows too
     partitions_from: int = 1 << 18  # groups whose cursors overflow L2
 
 
 DEFAULT = Tuning()
 ZEN3 = Tuning(
+    cache_level=1,  # It takes every level for L1.
     bytes_ahead=1024,
     streams_unaided=True,
     braids=True,
     fans_out_from=64,
-    reach=1,
     overruns_rows=False,
     finds_pages=True,
     index_bytes_ahead=2048,
 )
 SKYLAKE = Tuning(
+    cache_level=1,
     bytes_ahead_to_decode=4096,
     fans_out_from=128,
     overruns_rows=False,
-    leading_lines=3,
+    leading_lines=4,
+    reads_to_copy_winners=16,
     index_bytes_ahead=2048,
+    edge_bytes_ahead=2048,
     partitions_from=1 << 17,
 )
 # By LLVM's names. Cascade Lake and Cooper Lake have Skylake's core and caches.

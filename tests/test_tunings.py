@@ -1,0 +1,178 @@
+"""Each processor's tuning, on whichever processor runs the tests."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import scatterops as so
+from scatterops._kernels.cpu import device as host
+from scatterops._kernels.cpu import replay, sorting
+from scatterops._kernels.cpu.braid import STRANDS, Braiding
+from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3
+
+from . import reference
+from .graphs import GRAPHS, offsets_of
+from .libraries import BFLOAT16, E5M2
+from .paths import bits_of
+from .samples import expected_of, features
+from .specialisations import stop_replaying
+
+NODES = 3_000
+TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "skylake": SKYLAKE}
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Sets the tuning whatever the processor is. Plans that were made before are out of reach meanwhile."""
+
+    def use(tuning):
+        monkeypatch.setattr(host, "tuning", lambda: tuning)
+        monkeypatch.setattr(replay, "_plans_for", functools.cache(replay._plans_for.__wrapped__))
+
+    return use
+
+
+@pytest.fixture
+def braid(monkeypatch, tune):
+    """Sets whether inputs of any size are braided."""
+    tune(ZEN3)
+    stop_replaying(monkeypatch)
+    return lambda is_on: monkeypatch.setattr(host.HostDevice, "_is_worth_braiding", lambda *_: is_on)
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32), (101, BFLOAT16)])
+def test_a_braid_gives_the_bits_of_its_chunks_alone(braid, graph, width, dtype):
+    """With batches, strided rows, rows in no group, a start that joins, and chunks that do not fill the last braid."""
+    src, start = features((2, 9000, width + 1), dtype)[..., 1:], features((2, 700, width), dtype, seed=1)
+    src[0, ::1000] = np.nan
+    for edges in (0, 1, 5000, 8900):
+        indptr = offsets_of(GRAPHS[graph](edges, 700), 700)[None] + 50
+        results = []
+        for is_on in (False, True):
+            braid(is_on)
+            results.append([so.segment_csr(src, indptr, reduce=reduce) for reduce in ("sum", "mean", "max")])
+            results[-1].append(so.segment_csr(src, indptr, start.copy()))
+        for alone, braided in zip(*results, strict=True):
+            assert alone.tobytes() == braided.tobytes()
+
+
+@pytest.mark.parametrize("width", [40, 260])
+@pytest.mark.parametrize("tuning", TUNINGS.values(), ids=TUNINGS)
+def test_a_half_precision_stream_beyond_the_cache(tune, tuning, width):
+    tune(tuning)
+    edges = host.BEYOND_CACHE // (2 * width) + 1
+    index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width), BFLOAT16)
+    indptr, (peak, arg) = offsets_of(index, 500), expected_of("max", src, index, 500)
+    reference.assert_matches(
+        so.segment_csr(src, indptr), expected_of("sum", src, index, 500)[0], src.dtype, magnitude=1000
+    )
+    for found, expected in zip(so.segment_max_csr(src, indptr), (peak, arg), strict=True):
+        np.testing.assert_array_equal(found.astype(float), expected)
+
+
+def assert_every_tuning_gives_the_same_sum(tune, call, src, index, size):
+    results = []
+    for tuning in TUNINGS.values():
+        tune(tuning)
+        results.append(call())
+    reference.assert_matches(results[0], expected_of("sum", src, index, size)[0], src.dtype, magnitude=1000)
+    assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.parametrize("width", [1, 3, 24, 100, 300])
+def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
+    index, src = GRAPHS["power_law"](5000, 300), features((5000, width))
+    assert_every_tuning_gives_the_same_sum(tune, lambda: so.scatter_sum(src, index, 0, dim_size=300), src, index, 300)
+
+
+@pytest.mark.parametrize("width", [1, 3, 130])
+def test_following_the_edges_keeps_the_bits(tune, width):
+    """In each traversal: by group with and without an order, across a column, edge by edge, and side by side."""
+    source, target = np.random.default_rng(0).integers(0, 90, (2, 700))
+    x, src, weight, ascending = features((90, width)), features((2, 700, width)), features((700,)), np.sort(target)
+    graphs = [so.Graph(np.stack([source, ends]), 90) for ends in (target, ascending)]
+    results = []
+    for tuning in (DEFAULT, SKYLAKE):
+        tune(tuning)
+        found = [so.propagate(x, graph, weight) for graph in graphs]
+        found += [so.segment_csr(src, offsets_of(ascending, 90)[None]), so.scatter_softmax(src, target, 1)]
+        found += [so.gather(x, target, 0), so.edge_dot(x, x, graphs[0])]
+        results.append(bits_of(found))
+    np.testing.assert_array_equal(found[-2], x[target])
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((56,), np.float32),
+        ((289,), np.float32),
+        ((135,), np.float64),
+        ((100,), BFLOAT16),
+        ((330,), BFLOAT16),
+        ((421,), E5M2),
+        ((4, 16), np.float32),
+        ((9, 70), np.float32),
+        ((2, 277), BFLOAT16),
+    ],
+)
+def test_rows_have_the_same_bits_from_both_ends(tune, shape, dtype):
+    """Unrolled and in a loop, with heads, a middle that no pair of lines covers, and a vector that is moved back."""
+    source, target = np.random.default_rng(0).integers(0, 90, (2, 700))
+    x, weight, edge_index = features((90, *shape), dtype), features((700, *shape[:-1])), np.stack([source, target])
+    results = []
+    for overruns_rows in (False, True):
+        tune(DEFAULT._replace(overruns_rows=overruns_rows))
+        results.append([so.propagate(x, edge_index, weight, reduce) for reduce in ("sum", "max")])
+        if dtype != E5M2:
+            results[-1] += [*so.scatter_max(x[source], target, 0), so.edge_dot(x, x, edge_index)]
+    expected, _ = expected_of("sum", x[source].astype(float) * weight[..., None], target, 90)
+    reference.assert_matches(results[1][0], expected, results[1][0].dtype, magnitude=10)
+    for in_order, from_both_ends in zip(*results, strict=True):
+        assert in_order.tobytes() == from_both_ends.tobytes()
+
+
+@pytest.mark.parametrize("width", [32, 100, 260])
+def test_a_stream_beyond_the_cache_has_the_same_bits_under_every_tuning(tune, width):
+    edges = host.BEYOND_CACHE // (4 * width) + 1
+    index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width))
+    assert_every_tuning_gives_the_same_sum(tune, lambda: so.segment_csr(src, offsets_of(index, 500)), src, index, 500)
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("tuning", [DEFAULT, SKYLAKE], ids=["default", "skylake"])
+def test_a_sort_that_is_partitioned_for_its_many_groups(monkeypatch, tune, tuning, graph):
+    """On both sides of each threshold, and again when the calls are replayed."""
+    tune(tuning)
+    partitions, partition = [], sorting.Partition
+    monkeypatch.setattr(host.sorting, "Partition", lambda *fields: partitions.append(fields) or partition(*fields))
+    many, enough = tuning.partitions_from, host.WORTH_THREADS
+    for edges, size in [(enough, many - 1), (enough - 1, many), (enough, many), (70_000, 9 * many)] * 3:
+        index = GRAPHS[graph](edges, size)
+        groups = so.Groups(index, size)
+        np.testing.assert_array_equal(groups.counts, np.bincount(index, minlength=size))
+        np.testing.assert_array_equal(groups._order, np.argsort(index, kind="stable"))
+    assert partitions
+
+
+def test_a_stream_that_is_long_enough_to_braid(monkeypatch, tune):
+    tune(ZEN3)
+    strands = []
+    monkeypatch.setattr(host, "Braiding", lambda *fields: strands.append(fields[0]) or Braiding(*fields))
+    monkeypatch.setattr(host.threads, "thread_count", lambda: 2)
+    index, src = np.sort(GRAPHS["power_law"](140_000, NODES)), features((140_000, 64))
+    total, _ = expected_of("sum", src, index, NODES)
+    for _ in range(3):  # The third is replayed.
+        reference.assert_matches(so.segment_csr(src, offsets_of(index, NODES)), total, src.dtype, magnitude=1000)
+    assert max(strands) == STRANDS
+
+
+@pytest.mark.parametrize("edges", [sorting.CACHED_ORDER + 5, host.WORTH_PARTITIONING + 5])
+@pytest.mark.parametrize("tuning", TUNINGS.values(), ids=TUNINGS)
+def test_a_sort_beyond_the_cache(tune, tuning, edges):
+    tune(tuning)
+    index = GRAPHS["power_law"](edges, 300_000)
+    for _ in range(3):  # The third is replayed.
+        np.testing.assert_array_equal(so.Groups(index)._order, np.argsort(index, kind="stable"))
