@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import slicing, threads
+from scatterops._kernels.cpu import banking, slicing, threads
 from scatterops._kernels.cpu.device import HostDevice
 
 from .graphs import hub
@@ -88,8 +88,40 @@ def test_a_hub_does_not_stall(sorts):
     assert not sorts
 
 
-def test_the_bits_do_not_follow_the_threads(monkeypatch, sorts):
-    src, index, results = np.random.default_rng(0).standard_normal((EDGES, 48)), hub(EDGES, GROUPS), set()
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float32])
+def test_a_hub_of_float32_totals_does_not_stall(dtype, monkeypatch):
+    """Only the ones before the first deposit are dropped. The rows stay in the cache."""
+    sorts, src = calls_to(monkeypatch, HostDevice, "sort"), np.ones((200_000, 25), dtype)
+    src[0], src[-1] = 2**24, -(2**24)
+    index = np.zeros(len(src), int)
+    totals = [so.scatter_sum(src, index, 0).astype(float), so.scatter_mean(src, index, 0).astype(float) * len(src)]
+    np.testing.assert_allclose(totals, len(src), atol=2 * banking.FULL, rtol=0)
+    assert not sorts
+
+
+@pytest.mark.parametrize("each", [banking.FULL - 1, banking.FULL, banking.FULL + 1, 3 * banking.FULL])
+@pytest.mark.parametrize("width", [8, 13, 64, 100])
+def test_every_group_may_open_an_account_in_each_slice(each, width, monkeypatch, sorts):
+    monkeypatch.setattr(slicing, "for_few_groups", lambda _: 2)
+    index = np.tile(np.random.default_rng(0).permutation(np.arange(GROUPS).repeat(each)), 2)
+    src = np.stack([inputs(width, np.float16, len(index))[0] - batch for batch in range(2)])
+    for reduce, function in (("sum", np.sum), ("mean", np.mean)):
+        expected = np.stack([by_group(function, batch, index) for batch in src]).astype(np.float32).astype(np.float16)
+        np.testing.assert_array_equal(so.scatter(src, index, 1, reduce=reduce), expected, strict=True)
+    assert not sorts
+
+
+def test_a_means_count_is_not_banked_with_its_sums():
+    """It lies beside them. Taken for a float32, it would be rounded from 2^23 on."""
+    edges = 2**29
+    ones, index = np.broadcast_to(np.ones(8, np.float16), (edges, 8)), np.broadcast_to(np.int32(0), edges)
+    assert so.scatter_mean(ones, index, 0, dim_size=1).tolist() == [[1] * 8]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, BFLOAT16])
+def test_the_bits_do_not_follow_the_threads(dtype, monkeypatch, sorts):
+    src = np.random.default_rng(0).standard_normal((EDGES, 48)).astype(dtype)
+    index, results = hub(EDGES, GROUPS), set()
     for count in (1, 2, 5):
         monkeypatch.setattr(threads, "thread_count", lambda count=count: count)
         results.add(so.scatter_sum(src, index, 0).tobytes())
@@ -105,12 +137,14 @@ def test_more_groups_and_wider_rows_are_sorted(sorts):
     assert groups_in(sorts) == [EDGES // 64 + 1, GROUPS]
 
 
-def test_rows_within_the_cache_and_beyond_it():
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32), np.dtype(BFLOAT16)], ids=str)
+def test_rows_within_the_cache_and_beyond_it(dtype):
     """With nothing patched, so that one plan is replayed on both sides of each threshold."""
-    for edges in (100, 3000, EDGES, slicing.STREAMED // 256 + 1) * 2:
-        src, index = inputs(64, edges=edges)
+    for edges in (100, 3000, EDGES, slicing.STREAMED // (64 * dtype.itemsize) + 1) * 2:
+        src, index = inputs(64, dtype, edges)
+        sums = by_group(np.sum, src, index).astype(dtype)
         for keys in (index, so.Groups(index, GROUPS)):
-            np.testing.assert_array_equal(so.scatter_sum(src, keys, 0, None, GROUPS), by_group(np.sum, src, index))
+            np.testing.assert_array_equal(so.scatter_sum(src, keys, 0, None, GROUPS), sums)
             np.testing.assert_array_equal(so.scatter(src, keys, 0, None, GROUPS, "max"), by_group(np.max, src, index))
 
 

@@ -101,7 +101,7 @@ so.propagate(x, graph, np.ones(400_000, np.float32)), so.propagate(x, graph, red
 FEW_GROUPS_AND_MANY = """
 import numpy as np, scatterops as so
 for nodes, edges in [(5, 30), (5, 9000), (40, 900_000), (9000, 90_000)]:
-    src, index = np.ones((edges, 9), np.float32), np.random.default_rng(0).integers(nodes, size=edges)
+    src, index = np.ones((edges, {width}), np.float32), np.random.default_rng(0).integers(nodes, size=edges)
     for keys in (index, so.Groups(index)):
         so.scatter_sum(src, keys, 0), so.scatter_mean(src, keys, 0), so.scatter_max(src, keys, 0)
 """
@@ -136,9 +136,10 @@ def test_a_large_graph_of_long_rows_compiles_nothing_after_warmup(tmp_path):
     check_nothing_compiles_after_warmup(tmp_path, options, LONG_ROWS, hidden=("torch",))
 
 
-def test_rows_that_are_sorted_only_into_many_groups_compile_nothing_after_warmup(tmp_path):
-    options = "--widths 9 --functions scatter --devices cpu"
-    check_nothing_compiles_after_warmup(tmp_path, options, FEW_GROUPS_AND_MANY, hidden=("torch",))
+@pytest.mark.parametrize("width", [9, 32])
+def test_rows_that_are_sorted_only_into_many_groups_compile_nothing_after_warmup(width, tmp_path):
+    options = f"--widths {width} --functions scatter --devices cpu"
+    check_nothing_compiles_after_warmup(tmp_path, options, FEW_GROUPS_AND_MANY.format(width=width), hidden=("torch",))
 
 
 def test_softmax_of_one_head_compiles_nothing_after_warmup(tmp_path):

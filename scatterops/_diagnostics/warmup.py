@@ -111,7 +111,7 @@ def _sizes(library: Library, format: str, width: int, family: str) -> list[tuple
         return SIZES
     sizes, row_bytes = [*SIZES], width * ITEM_SIZE[format]
     if family in ("scatter", "statistics") and slicing.NARROW <= width <= slicing.WIDEST:
-        sizes.append((4, slicing.STREAMED // row_bytes + 1))
+        sizes += [(4, 20_000), (4, slicing.STREAMED // row_bytes + 1)]
     if width <= slicing.NARROW:
         sizes.append((banking.WORTH_WHEN_SHORT, banking.WORTH_WHEN_SHORT))
     if family == "statistics" and width <= SPLIT_WIDTH:

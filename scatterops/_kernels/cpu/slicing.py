@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from ..formats import ITEM_SIZE
-from ..reducers import REDUCERS
 from ..reductions import Reduction
 from ..target import Extent
 
 NARROW = 8  # Wider rows are worth sorting, unless their groups are few.
-WIDEST, WIDEST_CACHED_SUM = 128, 24
+WIDEST = 128
 STREAMED = 28 << 20  # bytes of rows. Fewer stay in the cache, where their order matters little.
 CACHED_NUMBERS, CACHED_GROUPS = 1 << 16, 1 << 19  # in a table of wide rows, and in one of a single column
 NUMBERS_FOR_A_SLICE, EDGES_FOR_A_SLICE = 1 << 17, 1 << 15  # of wide rows, and of narrow ones
 MOST_SLICES = 16
 
 
+def is_streamed(reduction: Reduction, extent: Extent) -> bool:
+    return extent.batches * extent.edges * extent.width * ITEM_SIZE[reduction.message.tables[0].format] >= STREAMED
+
+
 def suits_few_groups(reduction: Reduction, extent: Extent, has_order: bool = False) -> bool:
     """A sort can use every thread and each table only one, so there must be edges enough for eight tables.
 
-    Cached rows gain only the sort's time, which batches share, and which wide sums spend again on float64 totals.
+    Cached rows gain only the sort's time, which batches share.
     """
     batches, edges, groups, _, width = extent
     if not (NARROW <= width <= WIDEST and 0 < groups * width <= min(CACHED_NUMBERS, edges // 4)):
         return False
-    if batches * edges * width * ITEM_SIZE[reduction.message.tables[0].format] >= STREAMED:
-        return True
     saves_a_sort = width > NARROW and batches == 1 and not has_order
-    return saves_a_sort and (width <= WIDEST_CACHED_SUM or not REDUCERS[reduction.reducer].is_sum)
+    return is_streamed(reduction, extent) or saves_a_sort
 
 
 def for_few_groups(extent: Extent) -> int:

@@ -166,7 +166,9 @@ def reduce_unsorted(
         batch, part = divmod(task, slices)
         totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * stride)
         totals.clear()
-        bank = Bank(banks, task, totals.states.rows, extent.groups) if banks else None
+        bank = None
+        if banks:
+            bank = Bank(banks, task, totals.states.rows, reduction.state_bytes(extent, tile), extent.groups)
         first = first_key(key_rows, batch, extent)
         for run in runs(*share(extent.edges, part, slices), totals.run_length):
             with when(extent.groups * states.rows.row_stride > CACHED_BYTES):
