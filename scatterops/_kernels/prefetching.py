@@ -54,10 +54,10 @@ def prefetch_scattered(
 
 def follow_edges(message: Message, order: Table | None, ends: list[Table | None], batch: Any, position: Any) -> None:
     """Asks for what comes later in the tables that are read in order, a few bytes an edge."""
-    if ahead := target().edge_bytes_ahead:
+    if target().follows_edges:
         in_order = [order] if order else [table for table in message.tables if table.role == EDGE]
         for table in filter(None, [*ends, *in_order]):
-            table.prefetch(FIRST_COLUMN._replace(batch=batch), position, ahead)
+            target().follow(table, position, batch)
 
 
 def forestall_overrun(tables: list[Table], batch: Any, edge: Edge, extent: Extent) -> None:

@@ -101,7 +101,7 @@ class Team:
 class Target(abc.ABC):
     prefetches: bool  # A GPU hides latency behind other warps instead.
     overruns_rows = False  # Its own prefetcher runs past the end of a scattered row that is read in order.
-    edge_bytes_ahead: int | None = None  # Its own prefetcher is late with tables that have a few bytes an edge.
+    follows_edges = False  # Its own prefetcher is late with tables that have a few bytes an edge.
     run_length: int  # consecutive elements worth giving to one thread
 
     @abc.abstractmethod
@@ -111,6 +111,9 @@ class Target(abc.ABC):
     def store(self, address: Value, value: Value) -> None: ...
 
     def prefetch(self, address: Value, offset: Any = 0, level: int | None = None) -> None:
+        raise NotImplementedError
+
+    def follow(self, table: Any, row: Value, batch: Any = 0) -> None:
         raise NotImplementedError
 
     @abc.abstractmethod

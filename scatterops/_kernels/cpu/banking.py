@@ -51,6 +51,10 @@ def kept_from_stalling(
     return Reduction(reduction.message._replace(work=F64), *reduction[1:]), False
 
 
+def _block_size(by_group: bool) -> int:
+    return 1 if by_group else BLOCK
+
+
 def _blocks_in(groups: Any, block: int) -> Any:
     return (groups + block - 1) // block
 
@@ -68,7 +72,7 @@ class Banks(NamedTuple):
 
     @classmethod
     def allocate(cls, device: Device, extent: Extent, slices: int, row_bytes: int, by_group: bool) -> Banks:
-        tables, most_edges, block = extent.batches * slices, extent.edges // slices + 1, 1 if by_group else BLOCK
+        tables, most_edges, block = extent.batches * slices, extent.edges // slices + 1, _block_size(by_group)
         blocks, tally_format = _blocks_in(extent.groups, block), "u" + position_format(extent.edges)
         tallies_bytes = blocks * ITEM_SIZE[tally_format] + TALLY_GAP
         account_bytes = 2 * block * row_bytes
@@ -85,7 +89,7 @@ class Bank:
 
     def __init__(self, banks: Banks, number: Value, sums: Table, sum_bytes: Any, groups: Value) -> None:
         self.tallies, self.accounts = banks.tallies.batch(number), banks.accounts.batch(number)
-        self.size, self.sum_bytes = 1 if banks.by_group else BLOCK, sum_bytes
+        self.size, self.sum_bytes = _block_size(banks.by_group), sum_bytes
         self.bits = self.size.bit_length() - 1
         self.sums, self.groups, self.opened = sums, groups, Variable(0)
         for block in loop(0, _blocks_in(groups, self.size)):

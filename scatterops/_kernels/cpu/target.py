@@ -64,7 +64,7 @@ class HostTarget(Target):
         self.job = job
         self.tuning = tuning
         self.overruns_rows = tuning.overruns_rows
-        self.edge_bytes_ahead = tuning.edge_bytes_ahead
+        self.follows_edges = tuning.follows_edges
         self.converts_half = converts_half
         self.register_bits = register_bits
         self.phases = 0

@@ -25,7 +25,7 @@ class Tuning(NamedTuple):
 
     # The index itself
     index_bytes_ahead: int | None = None  # for a processor that loses track of a stream among scattered accesses
-    edge_bytes_ahead: int | None = None  # for one that is late with the edges' ends, weights and narrow rows too
+    follows_edges: bool = False  # as far ahead, for one that is late with the edges' ends, weights and narrow rows too
     partitions_from: int = 1 << 18  # groups whose cursors overflow L2
 
 
@@ -48,7 +48,7 @@ SKYLAKE = Tuning(
     leading_lines=4,
     reads_to_copy_winners=16,
     index_bytes_ahead=2048,
-    edge_bytes_ahead=2048,
+    follows_edges=True,
     partitions_from=1 << 17,
 )
 # By LLVM's names. Cascade Lake and Cooper Lake have Skylake's core and caches.
