@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from scatterops._frameworks.numpy import NUMPY
+from scatterops._frameworks.torch.allocation import host_tensor
 from scatterops._kernels.buffers import HOST
 from scatterops._kernels.control import Variable, loop, runs
 from scatterops._kernels.cpu.compiler import tuning
@@ -79,11 +80,13 @@ def touching(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable
 
 
 def moving(reads: Sequence[Callable[[], Any]], results: Sequence[torch.Tensor]) -> Callable[[], Any]:
-    """Results are fresh memory, which the system must clear. NumPy asks for huge pages, as we do."""
+    """It gets memory as a call does: recycled for the result, and fresh huge pages for the gradients that follow it."""
+    result, *gradients = (array.nbytes // 4 for array in results)
 
     def move() -> Any:
         for one_read in reads:
             one_read()
-        return [torch.from_numpy(np.empty(result.nbytes // 4, np.int32)).fill_(1) for result in results]
+        fresh = [torch.from_numpy(np.empty(words, np.int32)) for words in gradients]
+        return [array.fill_(1) for array in (host_tensor((result,), torch.int32), *fresh)]
 
     return move

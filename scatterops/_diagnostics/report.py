@@ -17,7 +17,7 @@ _PACKAGES = re.compile(
     r"numpy|numba|numba-cuda|llvmlite|torch|torch-geometric|torch-scatter|jax|jaxlib|cupy.*|scipy|ml-dtypes"
     r"|cuda-(bindings|core)|nvidia-(cuda-nvrtc|cuda-nvcc|nvvm|nvjitlink)(-cu\d+)?"
 )
-_VARIABLES = re.compile(r"NUMBA_.*|OMP_NUM_THREADS|CUDA_(VISIBLE_DEVICES|HOME|PATH)")
+_VARIABLES = re.compile(r"(NUMBA|SCATTEROPS)_.*|OMP_NUM_THREADS|CUDA_(VISIBLE_DEVICES|HOME|PATH)")
 
 
 def show(label: str, text: object) -> None:

@@ -12,6 +12,7 @@ from .._kernels.buffers import HOST, Buffer, Shape
 from .._kernels.formats import FP8_LARGEST, ITEM_SIZE
 from .._primitives.backend import Array
 from .base import Framework
+from .recycling import RECYCLER, WORTH_RECYCLING, Block
 from .registry import FRAMEWORKS, framework_named
 
 ALIGNMENT = 64  # a cache line, and what JAX needs to adopt a buffer
@@ -29,8 +30,25 @@ def name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
+class _Base(Block):
+    def is_unaltered(self) -> bool:
+        memory = self.memory
+        is_same = (memory.ctypes.data, memory.shape, memory.dtype) == (self.address, (self.size,), np.uint8)
+        return is_same and memory.flags.writeable
+
+
+def _bytes(size: int) -> Array:
+    if size < WORTH_RECYCLING:
+        return np.empty(size, np.uint8)
+    memory = RECYCLER.take(_Base, size)
+    if memory is None:
+        memory = np.empty(size, np.uint8)
+        RECYCLER.keep(_Base(memory, memory.ctypes.data, size))
+    return memory
+
+
 def aligned_bytes(size: int) -> Array:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
+    memory = _bytes(size + ALIGNMENT)
     skipped = -memory.ctypes.data % ALIGNMENT
     return memory[skipped : skipped + size]
 

@@ -18,6 +18,7 @@ SingleLevelFunction: Any = _SingleLevelFunction
 single_level = enable_single_level_autograd_function
 forward_mode = forward_ad._set_fwd_grad_enabled
 NoData = DataDependentOutputException
+is_profiling = torch._C._autograd._profiler_enabled
 assume = torch._check
 wrap_legacy_batch = torch._add_batch_dim
 # Inductor's allocator, which skips the dispatcher.
@@ -85,6 +86,14 @@ def unwrap_legacy_batch(arrays: Sequence[Any]) -> tuple[int, list[Any]]:
 
     levels = ((level, [unwrap(array, level) for array in arrays]) for level in reversed(range(_LEGACY_LEVELS)))
     return next((level, found) for level, found in levels if any(array is not None for array in found))
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_tensors(storage: torch.UntypedStorage) -> bool:
+    return torch._C._storage_Use_Count(storage._cdata) > 1
 
 
 def is_lazy_zero(tensor: torch.Tensor) -> bool:

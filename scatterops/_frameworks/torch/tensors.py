@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..._kernels.buffers import HOST, Buffer, Shape
-from ..._kernels.cpu.device import WORTH_HUGE_PAGES, advise_huge_pages
 from ..._kernels.formats import COMPLEX_PARTS, ITEM_SIZE
 from ..._primitives.backend import Array
 from ..._primitives.derivatives import Calculus
@@ -20,15 +17,10 @@ from ..compiling import traceable
 from ..dlpack import DLPackArray
 from ..registry import framework_of
 from . import internals
+from .allocation import host_tensor
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
 FORMATS = {dtype: name for name, dtype in DTYPES.items()}
-
-
-@functools.lru_cache(maxsize=256)
-def _c_order(row_shape: Shape) -> Shape:
-    """The strides that `torch.empty` gives to any number of such rows."""
-    return tuple(math.prod(max(length, 1) for length in row_shape[axis:]) for axis in range(len(row_shape) + 1))
 
 
 class TorchCalculus(Calculus):
@@ -103,9 +95,7 @@ class Tensors(Framework, TorchCalculus):
 
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         if ordinal == HOST:
-            tensor = internals.empty_on_cpu(shape, _c_order(shape[1:]) if shape else (), DTYPES[format])
-            if tensor.nbytes >= WORTH_HUGE_PAGES:
-                advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+            tensor = host_tensor(shape, DTYPES[format])
         else:
             tensor = torch.empty(size=shape, dtype=DTYPES[format], device=torch.device("cuda", ordinal))
         return Buffer(tensor.data_ptr(), shape, None, format, ordinal, tensor)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import mmap
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,7 +41,6 @@ CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
 ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a merge.
 BRAIDED_ROW, BRAIDS_FOR_A_THREAD = 96, 16  # the fewest bytes in a row, and the fewest tasks
-WORTH_HUGE_PAGES = 4 << 20  # bytes
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
 SPLIT_WIDTH = 2  # Wider rows cost more to read three times than to sort.
 SPLIT_TO_SAVE_A_SORT, SPLIT_TO_FILL_LANES = 1 << 12, 1 << 16  # the fewest edges that repay the added launches
@@ -61,18 +58,6 @@ def job_layout(arguments: int) -> tuple[Any, Callable[..., None]]:
 def job_header(claims: int) -> tuple[int, int, int]:
     """Where to write in a job, and the words that come before a kernel's arguments."""
     return 8 * ZEROED_WORDS, threads.YIELD_ADDRESS, claims
-
-
-def advise_huge_pages(address: int, size: int) -> None:
-    """Page faults dominate a large output. NumPy asks for huge pages itself, but torch does not."""
-    if sys.platform == "linux":
-        skipped = -address % mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def _is_float_stream(reduction: Reduction, segments: Segments) -> bool:

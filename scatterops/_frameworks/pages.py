@@ -1,0 +1,31 @@
+"""Advice to Linux on the pages of large arrays. Other systems get none."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import sys
+
+WORTH_HUGE_PAGES = 4 << 20  # bytes
+HUGE_PAGE = 2 << 20
+_MADV_FREE, _MADV_HUGEPAGE = 8, 14  # A Python that was built on an old system lacks their names.
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _advise(begin: int, end: int, advice: int) -> bool:
+    return sys.platform == "linux" and not _libc().madvise(ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), advice)
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """Page faults dominate a large output. NumPy asks for huge pages itself, but torch does not."""
+    _advise(address + -address % mmap.PAGESIZE, address + size, _MADV_HUGEPAGE)
+
+
+def offer_back(address: int, size: int) -> bool:
+    """Lets the system take any of these pages until it is next written. Offering part of a huge one would split it."""
+    return _advise(address + -address % HUGE_PAGE, (address + size) & -HUGE_PAGE, _MADV_FREE)

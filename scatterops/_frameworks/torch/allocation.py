@@ -1,0 +1,50 @@
+"""New CPU tensors: cheap when they are small, and with few page faults when they are large."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+
+from ..._kernels.buffers import Shape
+from ..pages import WORTH_HUGE_PAGES, ask_for_huge_pages
+from ..recycling import RECYCLER, WORTH_RECYCLING, Block
+from . import internals
+
+
+class _Storage(Block):
+    def is_in_use(self) -> bool:
+        return internals.has_tensors(self.memory) or super().is_in_use()
+
+    def is_unaltered(self) -> bool:
+        """`Tensor.numpy` ends its resizing for good. Asking for the address parts it from any lazy clone."""
+        storage = self.memory
+        is_ordinary = storage.resizable() and not storage.is_shared()
+        return is_ordinary and (storage.nbytes(), storage.data_ptr()) == (self.size, self.address)
+
+
+@functools.lru_cache(maxsize=256)
+def _c_order(row_shape: Shape) -> Shape:
+    """The strides that `torch.empty` gives to any number of such rows."""
+    return tuple(math.prod(max(length, 1) for length in row_shape[axis:]) for axis in range(len(row_shape) + 1))
+
+
+def _may_recycle() -> bool:
+    """Autograd adds in place only to a gradient whose storage nobody else holds. A profile must see each allocation."""
+    return RECYCLER.is_on and not internals.is_in_backward() and not internals.is_profiling()
+
+
+def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    strides, size = _c_order(shape[1:]) if shape else (), math.prod(shape) * dtype.itemsize
+    if size < WORTH_HUGE_PAGES:
+        return internals.empty_on_cpu(shape, strides, dtype)
+    recycles = size >= WORTH_RECYCLING and _may_recycle()
+    if recycles and (storage := RECYCLER.take(_Storage, size)) is not None:
+        # `set_` counts as a write, and `data` starts the count again.
+        return internals.empty_on_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
+    tensor = internals.empty_on_cpu(shape, strides, dtype)
+    ask_for_huge_pages(tensor.data_ptr(), size)
+    if recycles:
+        RECYCLER.keep(_Storage(tensor.untyped_storage(), tensor.data_ptr(), size))
+    return tensor
