@@ -18,7 +18,7 @@ from scatterops._kernels.cpu.target import host
 from scatterops._kernels.cpu.tuning import ZEN3
 from scatterops._kernels.prefetching import CACHE_LINE
 from scatterops._kernels.tables import Table
-from scatterops._kernels.values import I64, U8, Value, minimum
+from scatterops._kernels.values import I64, U8, Value, constant, minimum
 
 LIMIT = "the memory limit"
 ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
@@ -56,6 +56,19 @@ def _touch_streams(memory: Table, size: Value, sink: Table) -> None:
         sink[0] = seen.get()
 
 
+def _fill_uncached(memory: Table, size: Value) -> None:
+    for line in host().each(size // CACHE_LINE):
+        host().store_uncached(memory.address + line * CACHE_LINE, constant(1, I64, CACHE_LINE // 8))
+
+
+def fill(array: torch.Tensor) -> torch.Tensor:
+    """The fastest way that we know on this processor, for pages that are present."""
+    if tuning().bypasses_from is None:
+        return array.fill_(1)
+    HostDevice(HOST, NUMPY.allocate).launch(_fill_uncached, len(array), Table(array.data_ptr(), 0, 1, U8), array.nbytes)
+    return array
+
+
 def plain_read(array: torch.Tensor) -> Callable[[], Any]:
     return array.view(-1).view(torch.uint8)[: array.nbytes & -4].view(torch.float32).sum
 
@@ -86,7 +99,7 @@ def moving(reads: Sequence[Callable[[], Any]], results: Sequence[torch.Tensor]) 
     def move() -> Any:
         for one_read in reads:
             one_read()
-        fresh = [torch.from_numpy(np.empty(words, np.int32)) for words in gradients]
-        return [array.fill_(1) for array in (host_tensor((result,), torch.int32), *fresh)]
+        filled = fill(host_tensor((result,), torch.int32))
+        return [filled, *(torch.from_numpy(np.empty(words, np.int32)).fill_(1) for words in gradients)]
 
     return move

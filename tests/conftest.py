@@ -1,7 +1,11 @@
+import functools
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from scatterops._kernels.cpu import device as host
+from scatterops._kernels.cpu import replay
 
 from .libraries import LIBRARIES, require
 
@@ -36,3 +40,14 @@ def gpu():
 @pytest.fixture(params=["torch", "torch_cuda"])
 def torch_device(request):
     return require(request.param).device
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Sets the tuning whatever the processor is. Plans that were made before are out of reach meanwhile."""
+
+    def use(tuning):
+        monkeypatch.setattr(host, "tuning", lambda: tuning)
+        monkeypatch.setattr(replay, "_plans_for", functools.cache(replay._plans_for.__wrapped__))
+
+    return use

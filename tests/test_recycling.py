@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._frameworks import pages, recycling
+from scatterops._frameworks import recycling
 from scatterops._frameworks.recycling import RECYCLER
+from scatterops._kernels.cpu import pages
 
 from .libraries import Stranger
 from .processes import run_python

@@ -1,13 +1,11 @@
 """Each processor's tuning, on whichever processor runs the tests."""
 
-import functools
-
 import numpy as np
 import pytest
 
 import scatterops as so
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu import replay, sorting
+from scatterops._kernels.cpu import sorting
 from scatterops._kernels.cpu.braid import STRANDS, Braiding
 from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3
 
@@ -20,17 +18,6 @@ from .specialisations import stop_replaying
 
 NODES = 3_000
 TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "skylake": SKYLAKE}
-
-
-@pytest.fixture
-def tune(monkeypatch):
-    """Sets the tuning whatever the processor is. Plans that were made before are out of reach meanwhile."""
-
-    def use(tuning):
-        monkeypatch.setattr(host, "tuning", lambda: tuning)
-        monkeypatch.setattr(replay, "_plans_for", functools.cache(replay._plans_for.__wrapped__))
-
-    return use
 
 
 @pytest.fixture

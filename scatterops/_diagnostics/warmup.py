@@ -16,8 +16,8 @@ import scatterops as so
 from .._frameworks.numpy import dtype_named
 from .._kernels import cache
 from .._kernels.cpu import banking, panels, slicing
-from .._kernels.cpu.accumulator import BEYOND_CACHE
 from .._kernels.cpu.device import MOST_BUCKETS, SPLIT_TO_FILL_LANES, SPLIT_WIDTH, WORTH_PARTITIONING
+from .._kernels.cpu.tuning import BEYOND_CACHE
 from .._kernels.formats import ITEM_SIZE
 from . import libraries
 from .libraries import Library

@@ -18,7 +18,7 @@ import time
 import weakref
 from typing import Any
 
-from . import pages
+from .._kernels.cpu import pages
 
 WORTH_RECYCLING = 32 << 20  # bytes
 KEPT_SECONDS = 2.0  # after a block was last handed out. A slower loop would gain little.

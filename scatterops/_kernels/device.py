@@ -190,7 +190,4 @@ class Device(abc.ABC):
 
     def map_edges(self, mapping: Mapping, extent: Extent) -> None:
         tile = self.tile_for_edges(mapping.message, mapping.out, extent, cost=4)
-        self.launch_rows(self.kernel_for_edges(mapping, tile), extent.edges, extent, tile, mapping, extent, tile)
-
-    def kernel_for_edges(self, mapping: Mapping, tile: Tile) -> Kernel:
-        return map_edges
+        self.launch_rows(map_edges, extent.edges, extent, tile, mapping, extent, tile)

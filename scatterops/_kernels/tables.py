@@ -85,7 +85,10 @@ class Table:
         lanes = place.lanes if self.per == FEATURE else value.lanes
         is_paired = place.is_paired and value.lanes > 1
         bits = encode_pairs(self.format, value) if is_paired else FORMATS[self.format].encode(value)
-        target().store(self.address_of(place, row), bits.spread(lanes))
+        self.store_bits(place, row, bits.spread(lanes))
+
+    def store_bits(self, place: Place, row: Any, bits: Value) -> None:
+        target().store(self.address_of(place, row), bits)
 
     def store_rows(self, place: Place, first: Value, values: Value) -> None:
         """Writes one place of consecutive rows, which lie side by side in `values`."""

@@ -8,7 +8,7 @@ import math
 import torch
 
 from ..._kernels.buffers import Shape
-from ..pages import WORTH_HUGE_PAGES, ask_for_huge_pages
+from ..._kernels.cpu.pages import WORTH_HUGE_PAGES, ask_for_huge_pages
 from ..recycling import RECYCLER, WORTH_RECYCLING, Block
 from . import internals
 

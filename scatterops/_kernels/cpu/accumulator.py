@@ -16,8 +16,8 @@ from ..target import FIRST_COLUMN, Place
 from ..values import BOOL, I64, Value, call, clamp, constant, minimum
 from .chunk import Chunk
 from .target import host
+from .tuning import BEYOND_CACHE
 
-BEYOND_CACHE = 32 << 20  # bytes. From there on, several streams are faster than one.
 STRETCH_BYTES = 16 << 10  # at most, and over half of that
 LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
 PAGES_TOGETHER = 8

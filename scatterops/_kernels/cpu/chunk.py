@@ -12,6 +12,7 @@ from ..reductions import Reduction
 from ..tables import Table
 from ..target import Place
 from ..values import Value, minimum, select
+from . import bypassing
 from .rows import HostRow
 
 
@@ -38,12 +39,17 @@ class Chunk(NamedTuple):
     def tail(self) -> Value:
         return self.chunks.tail(self.row.batch, self.number)
 
+    def bypasses_cache(self) -> Value | None:
+        return bypassing.suits_reduction(self.reduction, self.row.extent, self.row.tile)
+
     def close(self, state_at: Callable[[Place], State], group: Value, low: Value, high: Value, is_hot: bool) -> None:
         """Finishes a group at positions `low:high`, or keeps its state if another chunk has some of it."""
         with branch((low >= self.begin) & (group < self.last), likely=True) as (whole, split):
             with whole:
-                for place in self.row.places(is_hot):
-                    self.reduction.finish(state_at(place), place, group, high - low, self.row.extent.edges)
+                for outputs in bypassing.each_way(self.reduction.outputs, self.bypasses_cache()):
+                    reduction = self.reduction._replace(outputs=outputs)
+                    for place in self.row.places(is_hot):
+                        reduction.finish(state_at(place), place, group, high - low, self.row.extent.edges)
             with split:
                 kept = select(group < self.last, self.chunks.head(self.row.batch, self.number), self.tail)
                 for place in self.row.places():

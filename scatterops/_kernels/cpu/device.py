@@ -13,7 +13,7 @@ import numpy as np
 from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Device, Kernel
-from ..edgewise import Mapping, map_edges
+from ..edgewise import Mapping
 from ..faults import raise_fault
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows
@@ -24,14 +24,14 @@ from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
-from . import abreast, banking, dots, panels, reordering, slicing, sorting, threads, tiling, unsorted
-from .accumulator import BEYOND_CACHE
+from . import abreast, banking, bypassing, dots, pages, panels, reordering, slicing, sorting, threads, tiling, unsorted
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, tuning
 from .locality import LARGE
 from .segments import reduce_segments
 from .slicing import NARROW
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
+from .tuning import BEYOND_CACHE
 from .winners import write_to_winners
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
@@ -189,8 +189,18 @@ class HostDevice(Device):
             reduction, segments = reordering.with_weights_in_order(self, reduction, segments, extent)
         self.reduce(reduction, segments, extent, check=False)
 
-    def kernel_for_edges(self, mapping: Mapping, tile: Tile) -> Kernel:
-        return abreast.map_abreast if abreast.edges_abreast(mapping, tile) > 1 else map_edges
+    def is_present(self, address: int) -> int:
+        return int(pages.is_present(address))
+
+    def map_edges(self, mapping: Mapping, extent: Extent) -> None:
+        out, tile = mapping.out, self.tile_for_edges(mapping.message, mapping.out, extent, cost=4)
+        if abreast.edges_abreast(mapping, tile) > 1:
+            self.launch_rows(abreast.map_abreast, extent.edges, extent, tile, mapping, extent, tile)
+            return
+        least = tuning().bypasses_from
+        is_large = least is not None and extent.batches * extent.edges * out.row_stride >= least
+        is_present = self.is_present(out.address + extent.edges // 2 * out.row_stride) if is_large else 0
+        self.launch_rows(bypassing.map_rows, extent.edges, extent, tile, mapping, extent, tile, is_present)
 
     def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
         dots.map_in_best_order(self, mapping, extent, by_target, nodes)

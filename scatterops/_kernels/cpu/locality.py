@@ -6,7 +6,7 @@ import numpy as np
 
 from ..buffers import HOST, Buffer
 from ..tables import Table
-from .accumulator import BEYOND_CACHE
+from .tuning import BEYOND_CACHE
 
 LARGE = BEYOND_CACHE // 8  # items. Only a call with so large an array may look, since a replayed plan cannot.
 CROWDED = 20 << 20  # bytes. Such rows would fit the cache alone, but not beside what streams through it.

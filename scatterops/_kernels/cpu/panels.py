@@ -16,10 +16,9 @@ from ..prefetching import CACHE_LINE
 from ..reductions import Reduction, Segments
 from ..tables import EDGE, FEATURE, GROUP, SOURCE, Table
 from ..target import Extent
-from .accumulator import BEYOND_CACHE
 from .locality import are_mostly_new, crowd_the_cache
 from .reordering import factors_by_head
-from .tuning import Tuning
+from .tuning import BEYOND_CACHE, Tuning
 
 PANEL_BYTES = 2 * CACHE_LINE  # in a row
 FEWEST_PANELS, FEWEST_READS = 4, 8  # Each panel costs a copy and a pass over the edges.

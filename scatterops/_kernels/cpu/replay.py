@@ -48,6 +48,9 @@ class _Planner(HostDevice):
     def scratch(self, size: int) -> int:
         return self._address(self._new_name(f"device.scratch({size!r})"))
 
+    def is_present(self, address: int) -> Any:
+        return self.script.unknown(f"device.is_present({address!r})", 0, is_late=True)
+
     def thread_count(self) -> Any:
         return self.script.unknown("device.thread_count()", super().thread_count())
 

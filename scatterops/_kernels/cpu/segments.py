@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from ..control import loop, when
 from ..merge_path import Chunks, find_cuts, finish_split_groups
 from ..messages import Edge
@@ -51,7 +53,9 @@ def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_pane
     for group in column.groups_left(offsets, chunk.first, chunk.last, stop) if column else loop(chunk.first, stop):
         low, high = offsets[group], offsets[group + 1]
         if is_panel:  # Its outputs lie too far apart for the processor to foresee.
-            list(Prefetch(chunk.reduction.outputs, Edge(group + GROUPS_AHEAD)).during(chunk.row.places()))
+            bypasses = chunk.bypasses_cache()
+            with contextlib.nullcontext() if bypasses is None else when(~bypasses):
+                list(Prefetch(chunk.reduction.outputs, Edge(group + GROUPS_AHEAD)).during(chunk.row.places()))
         if column:
             state[column.place] = column.state_of(maximum(low, chunk.begin), minimum(high, chunk.end))
         else:

@@ -44,6 +44,7 @@ from .tuning import Tuning
 MOST_PHASES = 6
 LAST_CLAIMS = 4  # The last claims are 2^4 times shorter than the first.
 SCREENED = 8
+UNCACHED_BYTES = 16  # the size and alignment of a store around the cache. Wider ones are no faster.
 LN2_HIGH = 0.693359375
 LN2_LOW = math.log(2) - LN2_HIGH
 # The job starts with the fault record and two counters for each phase. Then come the address of the
@@ -65,6 +66,7 @@ class HostTarget(Target):
         self.tuning = tuning
         self.overruns_rows = tuning.overruns_rows
         self.follows_edges = tuning.follows_edges
+        self.bypasses_from = tuning.bypasses_from if register_bits else None  # See `store_uncached`.
         self.converts_half = converts_half
         self.register_bits = register_bits
         self.phases = 0
@@ -91,6 +93,13 @@ class HostTarget(Target):
         if isinstance(value.node, ir.SelectInstr) and self.register_bits == 256:
             self.settle(value)  # Or LLVM makes it a masked store, which takes five times as long on AMD.
         builder().store(value.node, _pointer(address, value.node.type), align=1)
+
+    def store_uncached(self, address: Value, value: Value) -> None:
+        """On x86, other threads see it after the locked addition that ends a task."""
+        self.settle(value)  # Or LLVM merges it with the ordinary store of another branch.
+        store = builder().store(value.node, _pointer(address, value.node.type), align=UNCACHED_BYTES)
+        store.set_metadata("nontemporal", builder().module.add_metadata([ir_type(I32)(1)]))
+        self.settle(value)
 
     def local(self, count: int) -> Table:
         """Words on this thread's stack, for when the kernel computes which of them it wants."""

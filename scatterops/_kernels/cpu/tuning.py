@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+BEYOND_CACHE = 32 << 20  # bytes. From there on, a call runs at the speed of memory.
+
 
 class Tuning(NamedTuple):
     """The defaults were measured on AMD Zen 4. A choice that helps one processor slows another down."""
@@ -28,6 +30,9 @@ class Tuning(NamedTuple):
     follows_edges: bool = False  # as far ahead, for one that is late with the edges' ends, weights and narrow rows too
     partitions_from: int = 1 << 18  # groups whose cursors overflow L2
 
+    # Outputs
+    bypasses_from: int | None = None  # bytes that a call moves, from which it writes around the cache
+
 
 DEFAULT = Tuning()
 ZEN3 = Tuning(
@@ -39,6 +44,7 @@ ZEN3 = Tuning(
     overruns_rows=False,
     finds_pages=True,
     index_bytes_ahead=2048,
+    bypasses_from=BEYOND_CACHE,
 )
 SKYLAKE = Tuning(
     cache_level=1,

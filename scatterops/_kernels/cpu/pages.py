@@ -1,4 +1,4 @@
-"""Advice to Linux on the pages of large arrays. Other systems get none."""
+"""What Linux is told and asked about the pages of large arrays. Other systems are left alone."""
 
 from __future__ import annotations
 
@@ -29,3 +29,11 @@ def ask_for_huge_pages(address: int, size: int) -> None:
 def offer_back(address: int, size: int) -> bool:
     """Lets the system take any of these pages until it is next written. Offering part of a huge one would split it."""
     return _advise(address + -address % HUGE_PAGE, (address + size) & -HUGE_PAGE, _MADV_FREE)
+
+
+def is_present(address: int) -> bool:
+    """Whether a write there finds a page. Otherwise the system first clears one, which leaves it in the cache."""
+    page, state = ctypes.c_void_p(address & -mmap.PAGESIZE), ctypes.c_ubyte()
+    if sys.platform == "linux":
+        _libc().mincore(page, ctypes.c_size_t(1), ctypes.byref(state))
+    return bool(state.value & 1)

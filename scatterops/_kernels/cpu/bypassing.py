@@ -1,0 +1,76 @@
+"""Writes the output of a large call around the cache. An ordinary store first reads its line from memory.
+
+Such a call would push its own output out of the cache anyway. One kernel serves every size, so it decides for itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from ..control import branch, loop, when
+from ..edgewise import Mapping, map_one_by_one
+from ..formats import ITEM_SIZE
+from ..prefetching import CACHE_LINE
+from ..reducers import REDUCERS
+from ..reductions import Reduction
+from ..tables import EDGE, FEATURE, Table
+from ..target import Extent, Place, Tile
+from ..values import Value, select
+from .target import UNCACHED_BYTES, host
+
+
+class _Uncached(Table):
+    def store_bits(self, place: Place, row: Any, bits: Value) -> None:
+        """Repeated lanes are left out, since their line may have gone to memory already."""
+        address, item = self.address_of(place, row), ITEM_SIZE[self.format]
+        if not isinstance(place.repeated, Value):
+            host().store_uncached(address, bits)
+            return
+        for first in range(0, bits.lanes, lanes := UNCACHED_BYTES // item):
+            with when(place.repeated <= first):
+                host().store_uncached(address + first * item, bits.shuffle(range(first, first + lanes)))
+
+
+def _suits(outs: list[Table], rows: Value, extent: Extent, tile: Tile) -> Value | None:
+    """`rows` is how many the call moves in each batch. Part of a line is slow to write, unless the next row ends it."""
+    is_in_vectors = all(out.per == FEATURE and tile.lanes * ITEM_SIZE[out.format] % UNCACHED_BYTES == 0 for out in outs)
+    if (least := host().bypasses_from) is None or not is_in_vectors:
+        return None
+    faults = []
+    for out in outs:
+        head_bytes = extent.width * ITEM_SIZE[out.format]
+        grain = select(extent.heads * head_bytes == out.row_stride, UNCACHED_BYTES, CACHE_LINE)
+        faults.append((out.address | out.batch_stride | out.row_stride | head_bytes) & (grain - 1))
+    return (functools.reduce(operator.or_, faults) == 0) & (extent.batches * rows * outs[0].row_stride >= least)
+
+
+def suits_reduction(reduction: Reduction, extent: Extent, tile: Tile) -> Value | None:
+    """None where no size would. Source rows are read again and again, and are taken to be as many as the groups."""
+    if reduction.joins or REDUCERS[reduction.reducer].cost > 2:
+        return None
+    rows_read = extent.edges if reduction.message.tables[0].role == EDGE else extent.groups
+    return _suits(reduction.outputs, rows_read + extent.groups, extent, tile)
+
+
+def each_way(outs: list[Table], bypasses: Value | None) -> Iterator[list[Table]]:
+    """The tables to write to, in each branch."""
+    if bypasses is None:
+        yield outs
+        return
+    with branch(bypasses) as (around, through):
+        with around:
+            yield [_Uncached(out.address, out.batch_stride, out.row_stride, out.format) for out in outs]
+        with through:
+            yield outs
+
+
+def map_rows(mapping: Mapping, extent: Extent, tile: Tile, is_present: Value) -> None:
+    """Fresh pages are in the cache already, and exponentials are too slow to gain."""
+    may_gain = mapping.order is None and not mapping.message.has_exponential
+    bypasses = _suits([mapping.out], extent.edges * is_present, extent, tile) if may_gain else None
+    for begin, end, row in host().row_ranges(extent.edges, extent, tile):
+        for (out,) in each_way([mapping.out], bypasses):
+            map_one_by_one(mapping._replace(out=out), ((edge, row) for edge in loop(begin, end)), extent, tile)
