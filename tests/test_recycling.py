@@ -2,11 +2,9 @@
 
 import copy
 import io
-import sys
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,20 +18,29 @@ from .libraries import Stranger
 from .processes import run_python
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+pytestmark = pytest.mark.skipif(
+    not RECYCLER.is_on or pages.counts_address_space() or torch.__version__ < "2.10",
+    reason="needs Linux with no limit on address space, and torch 2.10",
+)
 
 ROWS, WIDTH = 1 << 17, 64  # 32 MiB of float32
 INDEX = np.zeros(ROWS + 64, np.int64)
+LOOK, RESTING = threading.Semaphore(0), threading.Semaphore(0)
 MAKERS = {"torch": torch.from_numpy, "numpy": np.asarray, "dlpack": lambda array: Stranger(array, 0)}
 
 
 @pytest.fixture(autouse=True)
-def patient_recycler(monkeypatch):
-    """A slow machine must not decide a test."""
+def watched_on_demand(monkeypatch):
+    """The watcher looks only during `wait_until`, so that no timing decides a test."""
     monkeypatch.setattr(recycling, "KEPT_SECONDS", 600)
-    RECYCLER.forget()
+    RECYCLER.stop()
+    monkeypatch.setattr(recycling, "sleep", lambda seconds: (RESTING.release(), LOOK.acquire()))
+    RECYCLER.is_on = True
     yield
-    RECYCLER.forget()
+    RECYCLER.blocks.clear()
+    wait_until(lambda: not is_watching())
+    while RESTING.acquire(blocking=False) or LOOK.acquire(blocking=False):
+        pass
 
 
 def large(value, library="torch", rows=ROWS):
@@ -46,15 +53,28 @@ def is_all(array, value):
 
 def kept():
     """The blocks themselves, since malloc too would often give the same address again."""
-    with RECYCLER.lock:
-        return list(RECYCLER.blocks)
+    return list(RECYCLER.blocks)
+
+
+def is_watching():
+    return any(thread.name == "scatterops-recycler" for thread in threading.enumerate())
+
+
+def comes_to_rest():
+    while is_watching():
+        if RESTING.acquire(timeout=0.005):
+            return True
+    return False
 
 
 def wait_until(condition):
     deadline = time.monotonic() + 60
-    while not condition():
+    while comes_to_rest() and not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.005)
+        LOOK.release()
+    if is_watching():
+        RESTING.release()
+    assert condition()
 
 
 @pytest.mark.parametrize("library", MAKERS)
@@ -133,6 +153,7 @@ ALTERATIONS = {
     "shared": ("torch", lambda result: result.share_memory_().shape),
     "no longer resizable": ("torch", lambda result: result.numpy().shape),
     "storage tracked": ("torch", lambda result: weakref.ref(result.untyped_storage())),
+    "storage tagged": ("torch", lambda result: setattr(result.untyped_storage(), "tag", 1)),
     "read-only": ("numpy", lock_base),
     "base tracked": ("numpy", lambda result: weakref.ref(result.base)),
 }
@@ -214,7 +235,7 @@ def test_another_size_releases_what_was_freed():
 def test_memory_is_released_in_time_and_no_thread_stays(monkeypatch):
     monkeypatch.setattr(recycling, "KEPT_SECONDS", 0.05)
     storage = weakref.ref((result := large(1)).untyped_storage())
-    wait_until(lambda: not any(thread.name == "scatterops-recycler" for thread in threading.enumerate()))
+    wait_until(lambda: not is_watching())
     assert is_all(result, 1)
     del result
     assert storage() is None
@@ -245,14 +266,6 @@ def test_a_call_from_a_finaliser_gets_another_block(monkeypatch):
     assert is_all(outer, 2) and is_all(*inner, 3)
 
 
-def test_threads_never_share_a_block():
-    def work(value):
-        return all(is_all(large(value, library), value) for library in ("torch", "numpy") for _ in range(6))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(work, range(4)))
-
-
 PROGRAM = """
 import atexit, os, time, numpy as np
 def large(value):
@@ -269,12 +282,13 @@ from scatterops._frameworks.recycling import RECYCLER
 result = large(1)
 large(2)
 child = os.fork()
-assert not RECYCLER.blocks
+assert child or not RECYCLER.blocks
 assert (large(3) == 3).all() and (result == 1).all()
 deadline = time.monotonic() + 60
-while RECYCLER.is_watched:
+while RECYCLER.watcher.is_alive():
     assert time.monotonic() < deadline
     time.sleep(0.01)
+assert not RECYCLER.blocks
 assert not child or os.waitpid(child, 0)[1] == 0
 """
     )
@@ -298,5 +312,43 @@ def test_a_call_works_where_no_thread_can_start(monkeypatch):
 
 
 def test_it_can_be_turned_off():
-    check = "large(1); from scatterops._frameworks.recycling import RECYCLER; assert not RECYCLER.blocks"
+    check = "large(1); from scatterops._frameworks.recycling import RECYCLER; assert not RECYCLER.watcher"
     run_python("import os; os.environ['SCATTEROPS_RECYCLE'] = '0'" + PROGRAM + check)
+
+
+def test_threads_never_share_a_block():
+    run_python("""
+        from concurrent.futures import ThreadPoolExecutor
+        from tests.test_recycling import is_all, large, recycling
+        recycling.POLL_SECONDS = 0
+        def work(value):
+            return all(is_all(large(value, library), value) for library in ("torch", "numpy") for _ in range(10))
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(work, range(4)))
+    """)
+
+
+def test_a_finaliser_on_the_watcher_holds_up_no_call():
+    program = """
+import threading, weakref
+lock, is_waiting = threading.Lock(), threading.Event()
+with lock:
+    weakref.finalize(large(1).base, lambda: (is_waiting.set(), lock.acquire()))
+    assert is_waiting.wait(60) and (large(2) == 2).all()
+"""
+    run_python(PROGRAM + program)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_watcher_that_dies_is_replaced(monkeypatch):
+    large(1)
+    monkeypatch.setattr(kept()[0], "is_in_use", lambda: 1 / 0)
+    wait_until(lambda: not is_watching())
+    large(2)
+    wait_until(lambda: kept()[0].is_offered)
+
+
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_nothing_is_kept_under_a_limit_on_address_space(limit):
+    check = "large(1); from scatterops._frameworks.recycling import RECYCLER; assert not RECYCLER.watcher"
+    run_python(f"import resource; resource.setrlimit(resource.{limit}, (2**40, 2**40))" + PROGRAM + check)

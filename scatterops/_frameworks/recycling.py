@@ -14,8 +14,10 @@ import contextlib
 import os
 import sys
 import threading
-import time
 import weakref
+from collections import deque
+from collections.abc import Iterator
+from time import monotonic, sleep
 from typing import Any
 
 from .._kernels.cpu import pages
@@ -33,7 +35,7 @@ class Block(abc.ABC):
         self.renew()
 
     def renew(self) -> None:
-        self.deadline, self.is_offered = time.monotonic() + KEPT_SECONDS, False
+        self.deadline, self.is_offered = monotonic() + KEPT_SECONDS, False
 
     def is_in_use(self) -> bool:
         return sys.getrefcount(self.memory) > 2  # our attribute, and the argument
@@ -48,61 +50,63 @@ class Block(abc.ABC):
 
 
 class Recycler:
+    """It has no lock, since any finaliser may run on the watching thread. A block belongs to whoever pops it."""
+
     def __init__(self) -> None:
         self.is_on = sys.platform == "linux" and os.environ.get("SCATTEROPS_RECYCLE") != "0"
-        self.start_afresh()
-
-    def start_afresh(self) -> None:
-        self.blocks: list[Block] = []
-        self.lock = threading.RLock()
+        self.blocks: deque[Block] = deque()
+        self.watcher: threading.Thread | None = None
         self.is_watched = False
 
-    def _remove_all(self) -> list[Block]:
-        """A finaliser or signal handler may make a call while they are looked at, and must find none."""
-        blocks, self.blocks = self.blocks, []
-        return blocks
+    def _pop_each(self) -> Iterator[Block]:
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self.blocks)):
+                yield self.blocks.popleft()
 
     def take(self, kind: type[Block], size: int) -> Any:
         """The memory of a freed block. If none fits, all are released, so that they never add to a new one."""
-        with self.lock:
-            blocks = self._remove_all()
-            for block in blocks:
-                if type(block) is kind and block.size == size and not block.is_in_use() and block.is_reusable():
-                    block.renew()
-                    memory, self.blocks = block.memory, blocks
-                    return memory
-            self.blocks = [block for block in blocks if block.is_in_use()]
-            return None
+        blocks, memory = [*self._pop_each()], None
+        for block in blocks:
+            if type(block) is kind and block.size == size and not block.is_in_use() and block.is_reusable():
+                block.renew()
+                memory = block.memory
+                break
+        self.keep(*(block for block in blocks if memory is not None or block.is_in_use()))
+        return memory
 
-    def keep(self, block: Block) -> None:
-        with self.lock, contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
-            if self.is_on:
-                if not self.is_watched:
-                    threading.Thread(target=self._watch, name="scatterops-recycler", daemon=True).start()
-                    self.is_watched = True
-                self.blocks.append(block)
-
-    def forget(self) -> None:
-        with self.lock:
-            self.blocks = []
+    def keep(self, *blocks: Block) -> None:
+        if not (blocks and self.is_on) or pages.counts_address_space():
+            return
+        self.blocks.extend(blocks)
+        if not self.is_watched or not (self.watcher and self.watcher.is_alive()):
+            try:
+                self.is_watched = True
+                watcher = threading.Thread(target=self._watch, name="scatterops-recycler", daemon=True)
+                watcher.start()
+                self.watcher = watcher
+            except RuntimeError:  # No thread can start while Python exits.
+                self.blocks.clear()
 
     def stop(self) -> None:
+        """A daemon thread must not be inside torch when Python ends."""
         self.is_on = False
-        self.forget()
+        self.blocks.clear()
+        if self.watcher:
+            self.watcher.join(KEPT_SECONDS)
 
     def _watch(self) -> None:
-        while True:
-            time.sleep(POLL_SECONDS)
-            with self.lock:
-                self.blocks = [*filter(_is_worth_keeping, self._remove_all())]
-                if not self.blocks:
-                    self.is_watched = False
-                    return
+        while self.is_on:
+            sleep(POLL_SECONDS)
+            self.blocks.extend(filter(_is_worth_keeping, self._pop_each()))
+            self.is_watched = False  # before looking, so that a block that comes now starts another watcher
+            if not self.blocks:
+                return
+            self.is_watched = True
 
 
 def _is_worth_keeping(block: Block) -> bool:
     """A freed block is kept only if the system may take it back when memory is short."""
-    if time.monotonic() > block.deadline:
+    if monotonic() > block.deadline:
         return False
     if block.is_offered or block.is_in_use():
         return True
@@ -112,6 +116,5 @@ def _is_worth_keeping(block: Block) -> bool:
 
 RECYCLER = Recycler()
 if RECYCLER.is_on:
-    # After a fork, a write to either copy of a block would cost more than a fresh one.
-    os.register_at_fork(before=RECYCLER.forget, after_in_child=RECYCLER.start_afresh)
-    atexit.register(RECYCLER.stop)  # A daemon thread must not be inside torch when Python ends.
+    os.register_at_fork(before=RECYCLER.blocks.clear)  # Afterwards a write to either copy costs more than a fresh one.
+    atexit.register(RECYCLER.stop)

@@ -20,7 +20,7 @@ class _Storage(Block):
     def is_unaltered(self) -> bool:
         """`Tensor.numpy` ends its resizing for good. Asking for the address parts it from any lazy clone."""
         storage = self.memory
-        is_ordinary = storage.resizable() and not storage.is_shared()
+        is_ordinary = storage.resizable() and not storage.is_shared() and not vars(storage)
         return is_ordinary and (storage.nbytes(), storage.data_ptr()) == (self.size, self.address)
 
 
@@ -32,7 +32,8 @@ def _c_order(row_shape: Shape) -> Shape:
 
 def _may_recycle() -> bool:
     """Autograd adds in place only to a gradient whose storage nobody else holds. A profile must see each allocation."""
-    return RECYCLER.is_on and not internals.is_in_backward() and not internals.is_profiling()
+    is_exempt = internals.is_in_backward() or internals.is_profiling()
+    return RECYCLER.is_on and internals.TENSORS_HOLD_STORAGE_OBJECTS and not is_exempt
 
 
 def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:

@@ -25,6 +25,8 @@ wrap_legacy_batch = torch._add_batch_dim
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 # The matching getter is no option: in torch 2.6 each call takes a reference from its result, until Python aborts.
 _swap_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame
+# Then one reference count says whether anything uses a storage. Two that are read in turn could both miss a user.
+TENSORS_HOLD_STORAGE_OBJECTS = torch.__version__ >= "2.10"
 _LEGACY_LEVELS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 

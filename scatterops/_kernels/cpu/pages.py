@@ -5,7 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import os
 import sys
+from pathlib import Path
 
 WORTH_HUGE_PAGES = 4 << 20  # bytes
 HUGE_PAGE = 2 << 20
@@ -29,6 +31,20 @@ def ask_for_huge_pages(address: int, size: int) -> None:
 def offer_back(address: int, size: int) -> bool:
     """Lets the system take any of these pages until it is next written. Offering part of a huge one would split it."""
     return _advise(address + -address % HUGE_PAGE, (address + size) & -HUGE_PAGE, _MADV_FREE)
+
+
+@functools.cache
+def _never_overcommits() -> bool:
+    setting = Path("/proc/sys/vm/overcommit_memory")
+    return os.access(setting, os.R_OK) and setting.read_text().strip() == "2"
+
+
+def counts_address_space() -> bool:
+    """Whether pages that were offered back could still make another allocation fail."""
+    import resource  # Windows lacks it.
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return any(limit != resource.RLIM_INFINITY for limit in limits) or _never_overcommits()
 
 
 def is_present(address: int) -> bool:
