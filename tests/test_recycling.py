@@ -232,6 +232,14 @@ def test_another_size_releases_what_was_freed():
         assert [block.size for block in kept()] == [result.nbytes, 4 * WIDTH * (ROWS + extra)]
 
 
+def test_a_large_gradient_releases_what_was_freed():
+    leaf = torch.ones(ROWS, WIDTH, requires_grad=True)
+    large(1)
+    assert kept()
+    so.segment_csr(leaf, torch.tensor([0, ROWS])).sum().backward()
+    assert not kept()
+
+
 def test_memory_is_released_in_time_and_no_thread_stays(monkeypatch):
     monkeypatch.setattr(recycling, "KEPT_SECONDS", 0.05)
     storage = weakref.ref((result := large(1)).untyped_storage())

@@ -42,6 +42,7 @@ def _bytes(size: int) -> Array:
         return np.empty(size, np.uint8)
     memory = RECYCLER.take(_Base, size)
     if memory is None:
+        RECYCLER.make_room()
         memory = np.empty(size, np.uint8)
         RECYCLER.keep(_Base(memory, memory.ctypes.data, size))
     return memory

@@ -64,15 +64,19 @@ class Recycler:
                 yield self.blocks.popleft()
 
     def take(self, kind: type[Block], size: int) -> Any:
-        """The memory of a freed block. If none fits, all are released, so that they never add to a new one."""
+        """The memory of a freed block, or None."""
         blocks, memory = [*self._pop_each()], None
         for block in blocks:
             if type(block) is kind and block.size == size and not block.is_in_use() and block.is_reusable():
                 block.renew()
                 memory = block.memory
                 break
-        self.keep(*(block for block in blocks if memory is not None or block.is_in_use()))
+        self.keep(*blocks)
         return memory
+
+    def make_room(self) -> None:
+        """Releases every freed block, so that none adds to a large array that is about to be allocated."""
+        self.keep(*(block for block in self._pop_each() if block.is_in_use()))
 
     def keep(self, *blocks: Block) -> None:
         if not (blocks and self.is_on) or pages.counts_address_space():

@@ -44,6 +44,8 @@ def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
     if recycles and (storage := RECYCLER.take(_Storage, size)) is not None:
         # `set_` counts as a write, and `data` starts the count again.
         return internals.empty_on_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
+    if size >= WORTH_RECYCLING:
+        RECYCLER.make_room()
     tensor = internals.empty_on_cpu(shape, strides, dtype)
     ask_for_huge_pages(tensor.data_ptr(), size)
     if recycles:
