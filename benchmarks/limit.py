@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from scatterops._frameworks.numpy import NUMPY
+from scatterops._frameworks.recycling import RECYCLER, WORTH_RECYCLING
 from scatterops._frameworks.torch.allocation import host_tensor
 from scatterops._kernels.buffers import HOST
 from scatterops._kernels.control import Variable, loop, runs
@@ -92,6 +93,12 @@ def touching(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable
     return touch
 
 
+def _gradient(words: int) -> torch.Tensor:
+    if 4 * words >= WORTH_RECYCLING:
+        RECYCLER.make_room()
+    return torch.from_numpy(np.empty(words, np.int32)).fill_(1)
+
+
 def moving(reads: Sequence[Callable[[], Any]], results: Sequence[torch.Tensor]) -> Callable[[], Any]:
     """It gets memory as a call does: recycled for the result, and fresh huge pages for the gradients that follow it."""
     result, *gradients = (array.nbytes // 4 for array in results)
@@ -100,6 +107,6 @@ def moving(reads: Sequence[Callable[[], Any]], results: Sequence[torch.Tensor]) 
         for one_read in reads:
             one_read()
         filled = fill(host_tensor((result,), torch.int32))
-        return [filled, *(torch.from_numpy(np.empty(words, np.int32)).fill_(1) for words in gradients)]
+        return [filled, *map(_gradient, gradients)]
 
     return move

@@ -31,25 +31,20 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 
 class _Base(Block):
+    @classmethod
+    def allocate(cls, size: int) -> Block:
+        memory = np.empty(size, np.uint8)
+        return cls(memory, memory.ctypes.data, size)
+
     def is_unaltered(self) -> bool:
         memory = self.memory
         is_same = (memory.ctypes.data, memory.shape, memory.dtype) == (self.address, (self.size,), np.uint8)
         return is_same and memory.flags.writeable
 
 
-def _bytes(size: int) -> Array:
-    if size < WORTH_RECYCLING:
-        return np.empty(size, np.uint8)
-    memory = RECYCLER.take(_Base, size)
-    if memory is None:
-        RECYCLER.make_room()
-        memory = np.empty(size, np.uint8)
-        RECYCLER.keep(_Base(memory, memory.ctypes.data, size))
-    return memory
-
-
 def aligned_bytes(size: int) -> Array:
-    memory = _bytes(size + ALIGNMENT)
+    padded = size + ALIGNMENT
+    memory = np.empty(padded, np.uint8) if padded < WORTH_RECYCLING else RECYCLER.provide(_Base, padded)
     skipped = -memory.ctypes.data % ALIGNMENT
     return memory[skipped : skipped + size]
 

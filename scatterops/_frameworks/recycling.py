@@ -16,7 +16,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from time import monotonic, sleep
 from typing import Any
 
@@ -33,6 +33,10 @@ class Block(abc.ABC):
     def __init__(self, memory: Any, address: int, size: int) -> None:
         self.memory, self.address, self.size = memory, address, size
         self.renew()
+
+    @classmethod
+    @abc.abstractmethod
+    def allocate(cls, size: int) -> Block: ...
 
     def renew(self) -> None:
         self.deadline, self.is_offered = monotonic() + KEPT_SECONDS, False
@@ -63,22 +67,24 @@ class Recycler:
             for _ in range(len(self.blocks)):
                 yield self.blocks.popleft()
 
-    def take(self, kind: type[Block], size: int) -> Any:
-        """The memory of a freed block, or None."""
-        blocks, memory = [*self._pop_each()], None
-        for block in blocks:
-            if type(block) is kind and block.size == size and not block.is_in_use() and block.is_reusable():
-                block.renew()
-                memory = block.memory
-                break
-        self.keep(*blocks)
+    def provide(self, kind: type[Block], size: int) -> Any:
+        """The memory of a freed block, or else of a new one."""
+        blocks = [*self._pop_each()]
+        alike = (block for block in blocks if type(block) is kind and block.size == size)
+        chosen = next((block for block in alike if not block.is_in_use() and block.is_reusable()), None)
+        if chosen is None:
+            blocks[:] = _in_use(blocks)
+            blocks.append(chosen := kind.allocate(size))
+        chosen.renew()
+        memory = chosen.memory  # It must be in use before the watcher sees it.
+        self._keep(blocks)
         return memory
 
     def make_room(self) -> None:
-        """Releases every freed block, so that none adds to a large array that is about to be allocated."""
-        self.keep(*(block for block in self._pop_each() if block.is_in_use()))
+        """For a large array that is allocated elsewhere."""
+        self._keep(_in_use(self._pop_each()))
 
-    def keep(self, *blocks: Block) -> None:
+    def _keep(self, blocks: list[Block]) -> None:
         if not (blocks and self.is_on) or pages.counts_address_space():
             return
         self.blocks.extend(blocks)
@@ -106,6 +112,11 @@ class Recycler:
             if not self.blocks:
                 return
             self.is_watched = True
+
+
+def _in_use(blocks: Iterable[Block]) -> list[Block]:
+    """The rest are released before a large array is allocated, so that they do not add to it."""
+    return [block for block in blocks if block.is_in_use()]
 
 
 def _is_worth_keeping(block: Block) -> bool:

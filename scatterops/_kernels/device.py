@@ -189,5 +189,7 @@ class Device(abc.ABC):
         return tile.vectors_in(extent.width)
 
     def map_edges(self, mapping: Mapping, extent: Extent) -> None:
-        tile = self.tile_for_edges(mapping.message, mapping.out, extent, cost=4)
+        self.map_tiled(mapping, extent, self.tile_for_edges(mapping.message, mapping.out, extent, cost=4))
+
+    def map_tiled(self, mapping: Mapping, extent: Extent, tile: Tile) -> None:
         self.launch_rows(map_edges, extent.edges, extent, tile, mapping, extent, tile)

@@ -13,7 +13,18 @@ from ..recycling import RECYCLER, WORTH_RECYCLING, Block
 from . import internals
 
 
+def _on_huge_pages(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+    tensor = internals.empty_on_cpu(shape, strides, dtype)
+    ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
 class _Storage(Block):
+    @classmethod
+    def allocate(cls, size: int) -> Block:
+        tensor = _on_huge_pages((size,), (1,), torch.uint8)
+        return cls(tensor.untyped_storage(), tensor.data_ptr(), size)
+
     def is_in_use(self) -> bool:
         return internals.has_tensors(self.memory) or super().is_in_use()
 
@@ -40,14 +51,10 @@ def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
     strides, size = _c_order(shape[1:]) if shape else (), math.prod(shape) * dtype.itemsize
     if size < WORTH_HUGE_PAGES:
         return internals.empty_on_cpu(shape, strides, dtype)
-    recycles = size >= WORTH_RECYCLING and _may_recycle()
-    if recycles and (storage := RECYCLER.take(_Storage, size)) is not None:
-        # `set_` counts as a write, and `data` starts the count again.
-        return internals.empty_on_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
     if size >= WORTH_RECYCLING:
+        if _may_recycle():
+            storage = RECYCLER.provide(_Storage, size)
+            # `set_` counts as a write, and `data` starts the count again.
+            return internals.empty_on_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
         RECYCLER.make_room()
-    tensor = internals.empty_on_cpu(shape, strides, dtype)
-    ask_for_huge_pages(tensor.data_ptr(), size)
-    if recycles:
-        RECYCLER.keep(_Storage(tensor.untyped_storage(), tensor.data_ptr(), size))
-    return tensor
+    return _on_huge_pages(shape, strides, dtype)

@@ -20,6 +20,7 @@ from ..tables import EDGE, FEATURE, Table
 from ..target import Extent, Place, Tile
 from ..values import Value, select
 from .target import UNCACHED_BYTES, host
+from .tuning import Tuning
 
 
 class _Uncached(Table):
@@ -34,25 +35,32 @@ class _Uncached(Table):
                 host().store_uncached(address + first * item, bits.shuffle(range(first, first + lanes)))
 
 
-def _suits(outs: list[Table], rows: Value, extent: Extent, tile: Tile) -> Value | None:
-    """`rows` is how many the call moves in each batch. Part of a line is slow to write, unless the next row ends it."""
+def is_large(out: Table, rows: Any, extent: Extent, tuning: Tuning) -> Any:
+    """`rows` is how many the call moves in each batch."""
+    return tuning.bypasses_from is not None and extent.batches * rows * out.row_stride >= tuning.bypasses_from
+
+
+def _is_aligned(outs: list[Table], extent: Extent, tile: Tile) -> Value | None:
+    """None where it never is. Part of a line is slow to write, unless the next row ends it."""
     is_in_vectors = all(out.per == FEATURE and tile.lanes * ITEM_SIZE[out.format] % UNCACHED_BYTES == 0 for out in outs)
-    if (least := host().bypasses_from) is None or not is_in_vectors:
+    if host().bypasses_from is None or not is_in_vectors:
         return None
     faults = []
     for out in outs:
         head_bytes = extent.width * ITEM_SIZE[out.format]
         grain = select(extent.heads * head_bytes == out.row_stride, UNCACHED_BYTES, CACHE_LINE)
         faults.append((out.address | out.batch_stride | out.row_stride | head_bytes) & (grain - 1))
-    return (functools.reduce(operator.or_, faults) == 0) & (extent.batches * rows * outs[0].row_stride >= least)
+    return functools.reduce(operator.or_, faults) == 0
 
 
 def suits_reduction(reduction: Reduction, extent: Extent, tile: Tile) -> Value | None:
     """None where no size would. Source rows are read again and again, and are taken to be as many as the groups."""
     if reduction.joins or REDUCERS[reduction.reducer].cost > 2:
         return None
+    if (is_aligned := _is_aligned(reduction.outputs, extent, tile)) is None:
+        return None
     rows_read = extent.edges if reduction.message.tables[0].role == EDGE else extent.groups
-    return _suits(reduction.outputs, rows_read + extent.groups, extent, tile)
+    return is_aligned & is_large(reduction.outputs[0], rows_read + extent.groups, extent, host().tuning)
 
 
 def each_way(outs: list[Table], bypasses: Value | None) -> Iterator[list[Table]]:
@@ -67,10 +75,11 @@ def each_way(outs: list[Table], bypasses: Value | None) -> Iterator[list[Table]]
             yield outs
 
 
-def map_rows(mapping: Mapping, extent: Extent, tile: Tile, is_present: Value) -> None:
-    """Fresh pages are in the cache already, and exponentials are too slow to gain."""
+def map_rows(mapping: Mapping, extent: Extent, tile: Tile, is_cold: Value) -> None:
+    """`is_cold` says that the output is large, and not in fresh pages. Exponentials are too slow to gain."""
     may_gain = mapping.order is None and not mapping.message.has_exponential
-    bypasses = _suits([mapping.out], extent.edges * is_present, extent, tile) if may_gain else None
+    is_aligned = _is_aligned([mapping.out], extent, tile) if may_gain else None
+    bypasses = None if is_aligned is None else is_aligned & (is_cold != 0)
     for begin, end, row in host().row_ranges(extent.edges, extent, tile):
         for (out,) in each_way([mapping.out], bypasses):
             map_one_by_one(mapping._replace(out=out), ((edge, row) for edge in loop(begin, end)), extent, tile)

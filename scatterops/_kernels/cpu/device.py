@@ -192,15 +192,13 @@ class HostDevice(Device):
     def is_present(self, address: int) -> int:
         return int(pages.is_present(address))
 
-    def map_edges(self, mapping: Mapping, extent: Extent) -> None:
-        out, tile = mapping.out, self.tile_for_edges(mapping.message, mapping.out, extent, cost=4)
+    def map_tiled(self, mapping: Mapping, extent: Extent, tile: Tile) -> None:
         if abreast.edges_abreast(mapping, tile) > 1:
             self.launch_rows(abreast.map_abreast, extent.edges, extent, tile, mapping, extent, tile)
             return
-        least = tuning().bypasses_from
-        is_large = least is not None and extent.batches * extent.edges * out.row_stride >= least
-        is_present = self.is_present(out.address + extent.edges // 2 * out.row_stride) if is_large else 0
-        self.launch_rows(bypassing.map_rows, extent.edges, extent, tile, mapping, extent, tile, is_present)
+        middle = mapping.out.address + extent.edges // 2 * mapping.out.row_stride
+        is_cold = self.is_present(middle) if bypassing.is_large(mapping.out, extent.edges, extent, tuning()) else 0
+        self.launch_rows(bypassing.map_rows, extent.edges, extent, tile, mapping, extent, tile, is_cold)
 
     def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
         dots.map_in_best_order(self, mapping, extent, by_target, nodes)
