@@ -11,10 +11,10 @@ from .faults import check_key
 from .formats import ITEM_SIZE
 from .indexing import KeyRows, first_key
 from .messages import Edge, Message
-from .prefetching import SCATTERED_BYTES_AHEAD, Prefetch, follow_edges, forestall_overrun, prefetch_scattered
+from .prefetching import Prefetch, follow_edges, forestall_overrun, prefetch_scattered, scattered_rows_ahead
 from .tables import EDGE, HEAD, Table
 from .target import FIRST_COLUMN, Extent, Place, Row, Tile, target
-from .values import Value, clamp, constant, fold_each, maximum, minimum, select
+from .values import Value, constant, fold_each, maximum, minimum, select
 
 
 class Mapping(NamedTuple):
@@ -47,7 +47,7 @@ def map_edges(mapping: Mapping, extent: Extent, tile: Tile) -> None:
 def map_one_by_one(mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: Extent, tile: Tile) -> None:
     message, out = mapping.message, mapping.out
     row_bytes = maximum(extent.heads * extent.width * ITEM_SIZE[message.tables[0].format], 1)
-    edges_ahead = clamp(SCATTERED_BYTES_AHEAD // row_bytes, 16, 64)
+    edges_ahead = scattered_rows_ahead(row_bytes, 16, 64)
     for position, row in rows:
         edge = mapping.edge_at(row.batch, position, extent)
         later = mapping.edge_at(row.batch, minimum(position + edges_ahead, extent.edges - 1), extent)

@@ -9,9 +9,15 @@ from .formats import ITEM_SIZE
 from .messages import Edge, Message
 from .tables import EDGE, FEATURE, HEAD, ROW, Table
 from .target import FIRST_COLUMN, Extent, Place, Tile, target
+from .values import Value, clamp, minimum
 
 CACHE_LINE = 64
-SCATTERED_BYTES_AHEAD = 4096
+SCATTERED_BYTES_AHEAD, MOST_BYTES_AHEAD = 4096, 16384
+
+
+def scattered_rows_ahead(row_bytes: Value, fewest: int, most: int) -> Value:
+    """Very long rows get fewer than `fewest`, or they would leave the cache again before their turn."""
+    return minimum(clamp(SCATTERED_BYTES_AHEAD // row_bytes, fewest, most), MOST_BYTES_AHEAD // row_bytes + 1)
 
 
 class Prefetch(NamedTuple):

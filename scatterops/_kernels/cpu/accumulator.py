@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from ..control import Variables, branch, runs, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
-from ..prefetching import SCATTERED_BYTES_AHEAD, Prefetch, follow_edges, prefetch_scattered
+from ..prefetching import Prefetch, follow_edges, prefetch_scattered, scattered_rows_ahead
 from ..reducers import REDUCERS, State
 from ..reductions import Segments
 from ..tables import EDGE, ROW, SOURCE
 from ..target import FIRST_COLUMN, Place
-from ..values import BOOL, I64, Value, call, clamp, constant, minimum
+from ..values import BOOL, I64, Value, call, constant, minimum
 from .chunk import Chunk
 from .target import host
 from .tuning import BEYOND_CACHE
@@ -45,7 +45,7 @@ class Accumulator:
         item = ITEM_SIZE[tables[0].format]
         row_bytes = extent.heads * extent.width * item
         self.rows_ahead = (
-            clamp(SCATTERED_BYTES_AHEAD // row_bytes, 8, 32) * tuning.cache_level
+            scattered_rows_ahead(row_bytes, 8, 32) * tuning.cache_level
             if self.scattered
             else (tuning.bytes_ahead if item >= 4 else tuning.bytes_ahead_to_decode) // row_bytes + 1
         )

@@ -24,7 +24,21 @@ from ..reductions import Reduction, Segments, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
 from ..values import F32, F64, I64
-from . import abreast, banking, bypassing, dots, pages, panels, reordering, slicing, sorting, threads, tiling, unsorted
+from . import (
+    abreast,
+    banking,
+    bypassing,
+    dots,
+    pages,
+    panels,
+    reordering,
+    slicing,
+    sorting,
+    strips,
+    threads,
+    tiling,
+    unsorted,
+)
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, tuning
 from .locality import LARGE
@@ -39,6 +53,7 @@ WORTH_THREADS = 2 * ITEMS_FOR_A_THREAD
 CLAIMS_FOR_A_THREAD = 3
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
+ROWS_FOR_A_THREAD = 2 * SHORTEST_CHUNK
 ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a merge.
 BRAIDED_ROW, BRAIDS_FOR_A_THREAD = 96, 16  # the fewest bytes in a row, and the fewest tasks
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
@@ -178,12 +193,17 @@ class HostDevice(Device):
         )
 
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
-        self._reduce(reduction, segments, extent, check, extent.heads * extent.width)
+        numbers = extent.heads * extent.width
+        if strips.can_be_cut(extent) and extent.edges + extent.groups < ROWS_FOR_A_THREAD * self.thread_count():
+            for part, part_extent in strips.as_batches(reduction, extent):
+                self._reduce(part, segments, part_extent, check, numbers)
+        else:
+            self._reduce(reduction, segments, extent, check, numbers)
 
     def reduce_sources(self, reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> None:
         if panels.are_worthwhile(reduction, segments, extent, nodes, tuning()):
             for part in panels.in_turn(self, reduction, segments, extent, nodes):
-                self._reduce(*part, False, extent.heads * extent.width)
+                self._reduce(*part, False, extent.heads * extent.width, is_panel=True)
             return
         if reordering.is_worthwhile(reduction, segments, extent, nodes):
             reduction, segments = reordering.with_weights_in_order(self, reduction, segments, extent)
@@ -203,8 +223,16 @@ class HostDevice(Device):
     def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
         dots.map_in_best_order(self, mapping, extent, by_target, nodes)
 
-    def _reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool, whole_row: int) -> None:
-        """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a panel."""
+    def _reduce(
+        self,
+        reduction: Reduction,
+        segments: Segments,
+        extent: Extent,
+        check: bool,
+        whole_row: int,
+        is_panel: bool = False,
+    ) -> None:
+        """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a part."""
         message, tile = reduction.message, tiling.for_reduction(reduction, extent)
         if tile.joined:
             extent = extent._replace(heads=1, width=extent.heads * extent.width)
@@ -220,7 +248,6 @@ class HostDevice(Device):
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        is_panel = extent.heads * extent.width < whole_row
         arguments = reduction, segments, chunks, extent, tile, check, across, braiding, is_panel
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 

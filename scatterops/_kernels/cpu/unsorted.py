@@ -150,6 +150,15 @@ class _Totals:
             reduction.finish(state, place, group, count.get(), extent.edges)
 
 
+def _slice_at(task: Value, slices: Value, edges: Value) -> tuple[Value, ...]:
+    """Its batch, and the bounds of its edges. Dividing would take longer than a short batch does."""
+    found = Variables((task, 0, edges))
+    with when(slices > 1):
+        batch, part = divmod(task, slices)
+        found.set((batch, *share(edges, part, slices)))
+    return found.get()
+
+
 def reduce_unsorted(
     reduction: Reduction,
     keys: Table,
@@ -163,14 +172,14 @@ def reduce_unsorted(
 ) -> None:
     stride = rows_in_slice(extent.groups, slices)
     for task in host().each(extent.batches * slices):
-        batch, part = divmod(task, slices)
+        batch, begin, end = _slice_at(task, slices, extent.edges)
         totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * stride)
         totals.clear()
         bank = None
         if banks:
             bank = Bank(banks, task, totals.states.rows, reduction.state_bytes(extent, tile), extent.groups)
         first = first_key(key_rows, batch, extent)
-        for run in runs(*share(extent.edges, part, slices), totals.run_length):
+        for run in runs(begin, end, totals.run_length):
             with when(extent.groups * states.rows.row_stride > CACHED_BYTES):
                 later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
                 for ahead in range(len(run)):
