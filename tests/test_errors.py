@@ -272,3 +272,13 @@ def test_interleaved_views_do_not_count_as_overlapping():
     both = np.ones((4, 2), np.float32)
     so.scatter_sum(both[:, 0], INDEX, out=both[:, 1])
     assert both[:, 1].tolist() == [2, 3, 2, 1]
+
+
+def test_adjacent_views_overlap_only_if_they_share_an_item():
+    both = np.ones(8, np.float32)
+    for src, out in ((both[:4], both[3:]), (both[4:], both[:5])):
+        with pytest.raises(ValueError, match="out overlaps src"):
+            so.scatter_sum(src, INDEX, out=out)
+    so.scatter_sum(both[:0], INDEX[:0], out=both), so.scatter_sum(both[2:][:0], INDEX[:0], out=both)
+    assert so.scatter_sum(both[:4], INDEX, out=both[4:]).tolist() == [2, 3, 2, 1]
+    assert so.scatter_sum(both[4:], INDEX, out=both[:4]).sum() == 12

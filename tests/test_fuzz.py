@@ -6,13 +6,15 @@ many cases share one.
 """
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scatterops as so
+from scatterops._kernels.cpu import compiler, occupancy, strips
 
 from . import reference
-from .libraries import BFLOAT16, E4M3, E5M2
+from .libraries import BFLOAT16, E4M3, E5M2, require
 
 FLOATS = [np.dtype(kind) for kind in (np.float32, np.float64, BFLOAT16, np.float16, E4M3, E5M2)]
 INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (8, 4, 2, 1)]
@@ -138,8 +140,7 @@ class Grouped:
         self.index = so.Groups(self.index, self.size) if self.is_groups else self.index
 
 
-@given(KINDS, SEEDS)
-def test_reductions(library, kind, seed):
+def check_reduction(library, kind, seed):
     source = Source(kind, seed, library)
     family, name = (
         source.kind.pick(["scatter", "scatter", "coo", "csr"]),
@@ -160,6 +161,25 @@ def test_reductions(library, kind, seed):
         result = getattr(so, prefix + suffix)(source.hold(src), call.index, reduce=name, **options)
     assert result is options.get("out", result)
     reference.assert_matches(library.read(result), expected, result_type, 4 * max(call.length, 1) ** 0.5)
+
+
+@given(KINDS, SEEDS)
+def test_reductions(library, kind, seed):
+    check_reduction(library, kind, seed)
+
+
+@pytest.fixture
+def takes_rare_paths(monkeypatch, tune):
+    """Any call then counts as having very many groups, and very long rows."""
+    tune(compiler.tuning())
+    monkeypatch.setattr(occupancy, "FEWEST_GROUPS", 0)
+    monkeypatch.setattr(occupancy, "_groups_to_repay_an_edge", lambda *_: 0)
+    monkeypatch.setattr(strips, "STRIP", 5)
+
+
+@given(KINDS, SEEDS)
+def test_reductions_on_rare_paths(takes_rare_paths, kind, seed):
+    check_reduction(require("numpy"), kind, seed)
 
 
 @given(KINDS, SEEDS)

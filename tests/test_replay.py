@@ -8,10 +8,11 @@ from scatterops._kernels.cpu import replay, tiling
 from scatterops._kernels.unknowns import Script
 
 from .libraries import E4M3
+from .paths import calls_to
 from .specialisations import stop_replaying
 
 LENGTHS = [(5, 3), (7, 2), (0, 4), (1, 1), (0, 0), (17, 40), (300, 9), (3000, 1), (70_000, 500), (90_000, 30_000)]
-LENGTHS = [*LENGTHS, (40_000, 35_000), (50_000, 70_000)] * 2
+LENGTHS = [*LENGTHS, (40_000, 35_000), (50_000, 70_000), (900, 60_000)] * 2
 
 
 def calls_on(edges, nodes, row):
@@ -31,6 +32,10 @@ def calls_on(edges, nodes, row):
         so.propagate(x, so.Graph(ends, nodes), src),
         so.edge_dot(x, x, ends),
         so.quantize(src, E4M3)[0].view(np.uint8),
+        so.scatter_sum(src, index, 0, out=x.copy()),
+        *so.scatter_min(src, index, 0, out=x.copy()[::-1]),
+        so.scatter_mean(src, index, 0, out=np.asfortranarray(x.copy())),
+        so.gather(x, index, 0, out=np.empty_like(src)),
     ]
 
 
@@ -45,13 +50,29 @@ def test_plans_hold_at_every_length(row, monkeypatch):
 
 def test_one_plan_serves_batches_of_changing_length(monkeypatch):
     replay._plans_for.cache_clear()
-    planned, plan = [], replay._Planner.plan
-    monkeypatch.setattr(replay._Planner, "plan", lambda *call: planned.append(1) or plan(*call))
+    planned = calls_to(monkeypatch, replay._Planner, "plan")
     for edges in range(100, 140):
         assert so.scatter_sum(np.ones((edges, 8)), np.arange(edges) // 4, 0).sum() == 8 * edges
     assert len(planned) == 1
     with pytest.raises(IndexError, match="has 24 at position 96"):
         so.scatter_sum(np.ones((100, 8)), np.arange(100) // 4, 0, dim_size=24)
+
+
+def test_a_replayed_call_checks_before_it_writes_to_out():
+    x, out = np.ones((4, 3)), np.zeros((100, 3))
+    for _ in range(3):
+        assert so.gather(x, np.zeros(100, int), 0).all() and so.gather(x, np.zeros(100, int), 0, out.copy()).all()
+        with pytest.raises(IndexError, match="has 4 at position 96"):
+            so.gather(x, np.arange(100) // 24, 0, out)
+        assert not out.any()
+
+
+def test_a_large_out_does_not_prevent_a_plan(monkeypatch):
+    replay._plans_for.cache_clear()
+    planned, out = calls_to(monkeypatch, replay._Planner, "plan"), np.zeros(replay.LARGE, np.float32)
+    for edges in range(100, 110):
+        so.scatter_sum(np.ones(edges, np.float32), np.arange(edges), out=out)
+    assert len(planned) == 1 and out[98:111].tolist() == [10, 10, *range(9, 0, -1), 0, 0]
 
 
 def test_a_plan_may_be_the_first_to_meet_a_width():

@@ -48,9 +48,7 @@ def _call_into(
     device.held.append(target)
     check_out(target, primitive, buffers)
     owner.will_write(out)
-    device.checks_before_writing = device.ordinal == HOST  # There a refused call leaves `out` as it was.
-    others = [device.empty(shape, format) for shape, format in primitive.outputs(*buffers, *options)[1:]]
-    primitive.run(device, [target, *others], *buffers, *options)
+    _, *others = device.perform(primitive, buffers, options, target)
     if plain is not out:
         out[...] = plain
     return [out, *map(framework.deliver, others)]

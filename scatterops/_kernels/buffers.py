@@ -114,7 +114,12 @@ class Buffer:
         return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=self.owner))
 
     def overlaps(self, other: Buffer) -> bool:
-        return self.ordinal == other.ordinal and np.shares_memory(self.as_numpy(), other.as_numpy())
+        if self.ordinal != other.ordinal:
+            return False
+        if self.steps is None and other.steps is None:  # Asking NumPy would take a third of a small call.
+            ends = (buffer.address + buffer.size * ITEM_SIZE[buffer.format] for buffer in (self, other))
+            return max(self.address, other.address) < min(ends)
+        return np.shares_memory(self.as_numpy(), other.as_numpy())
 
     def overlaps_itself(self) -> bool:
         if self.steps is None or not self.size:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .buffers import Buffer, Shape
+from .buffers import HOST, Buffer, Shape
 from .copying import Axis, copy_strided, merge_axes
 from .edgewise import Mapping, map_edges
 from .formats import ITEM_SIZE
@@ -87,9 +87,13 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def from_host(self, bits: np.ndarray, out: Buffer) -> None: ...
 
-    def perform(self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any]) -> list[Buffer]:
-        """Allocates the outputs, and computes them."""
-        outs = [self.empty(shape, format) for shape, format in operation.outputs(*buffers, *options)]
+    def perform(
+        self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any], out: Buffer | None = None
+    ) -> list[Buffer]:
+        """Computes the outputs. It allocates all but an `out`, which is the first."""
+        outs = [] if out is None else [out]
+        outs += [self.empty(shape, format) for shape, format in operation.outputs(*buffers, *options)[len(outs) :]]
+        self.checks_before_writing = out is not None and self.ordinal == HOST  # A refused call leaves it as it was.
         operation.run(self, outs, *buffers, *options)
         return outs
 
@@ -133,6 +137,14 @@ class Device(abc.ABC):
     def ignores_order(self, reduction: Reduction, extent: Extent) -> bool:
         """Whether `reduce_unsorted` beats reading the rows in an order that is known already."""
         return False
+
+    def skips_empty_groups(self, reduction: Reduction, extent: Extent) -> bool:
+        """Whether so many are empty that it pays to `renumber` the rest."""
+        return False
+
+    def renumber(self, reduction: Reduction, keys: Table, extent: Extent) -> tuple[Table, Table]:
+        """Finishes the empty groups of a checked index. Gives new keys, and the `rows` of one more group than edges."""
+        raise NotImplementedError
 
     def tile_for_edges(self, message: Message, out: Table, extent: Extent, cost: int) -> Tile:
         return self.tile(extent, [*message.tables, out], message.work, cost)

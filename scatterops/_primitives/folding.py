@@ -189,6 +189,16 @@ class Folding:
     ) -> None:
         extent = extent or self.extent
         reduction = Reduction(message, reducer, outputs, joins, position_format(extent.edges))
+        if self.keys is not None and self.key_rows is None and self.device.skips_empty_groups(reduction, extent):
+            self._check_keys()
+            occupied, groups = copy.copy(self), extent.edges + 1
+            occupied.kind, occupied.segments, occupied.extent = STABLE, None, extent._replace(groups=groups)
+            occupied.keys, rows = self.device.renumber(reduction, self.keys, extent)
+            occupied._traverse(reduction._replace(rows=rows), occupied.extent)
+        else:
+            self._traverse(reduction, extent)
+
+    def _traverse(self, reduction: Reduction, extent: Extent) -> None:
         known = self.segments
         if not (
             (known is None or (known.order is not None and self.device.ignores_order(reduction, extent)))

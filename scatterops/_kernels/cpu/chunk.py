@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..control import branch
+from ..control import branch, when
 from ..merge_path import Chunks
 from ..reducers import State
 from ..reductions import Reduction
@@ -13,6 +13,7 @@ from ..tables import Table
 from ..target import Place
 from ..values import Value, minimum, select
 from . import bypassing
+from .occupancy import leaves_empty_groups
 from .rows import HostRow
 
 
@@ -45,7 +46,7 @@ class Chunk(NamedTuple):
     def close(self, state_at: Callable[[Place], State], group: Value, low: Value, high: Value, is_hot: bool) -> None:
         """Finishes a group at positions `low:high`, or keeps its state if another chunk has some of it."""
         with branch((low >= self.begin) & (group < self.last), likely=True) as (whole, split):
-            with whole:
+            with whole, when((low < high) | (not leaves_empty_groups(self.reduction))):
                 for outputs in bypassing.each_way(self.reduction.outputs, self.bypasses_cache()):
                     reduction = self.reduction._replace(outputs=outputs)
                     for place in self.row.places(is_hot):

@@ -29,6 +29,7 @@ from . import (
     banking,
     bypassing,
     dots,
+    occupancy,
     pages,
     panels,
     reordering,
@@ -41,9 +42,10 @@ from . import (
 )
 from .braid import STRANDS, Braiding
 from .compiler import Compiled, compiled, tuning
+from .filling import is_contiguous
 from .locality import LARGE
 from .segments import reduce_segments
-from .slicing import NARROW
+from .slicing import NARROW, NARROW_REDUCERS
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 from .tuning import BEYOND_CACHE
 from .winners import write_to_winners
@@ -61,7 +63,6 @@ SPLIT_WIDTH = 2  # Wider rows cost more to read three times than to sort.
 SPLIT_TO_SAVE_A_SORT, SPLIT_TO_FILL_LANES = 1 << 12, 1 << 16  # the fewest edges that repay the added launches
 SMALL_SCRATCH = 4096
 _Block = ctypes.c_char * SMALL_SCRATCH
-NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul"})
 
 
 @functools.cache
@@ -169,8 +170,7 @@ class HostDevice(Device):
         return edges <= 16 * groups if segments.order is None else edges >= groups
 
     def write_to_winners(self, source: Table, winners: Table, out: Table, extent: Extent, is_sorted: bool) -> bool:
-        row_bytes = extent.width * ITEM_SIZE[out.format]
-        if out.row_stride != row_bytes or (extent.batches > 1 and out.batch_stride != extent.edges * row_bytes):
+        if not is_contiguous(out, extent.edges, extent):
             return False
         # Wide rows gain only where each edge would read a scattered row of winners, and groups are long.
         if extent.width >= NARROW and (is_sorted or 8 * extent.groups > extent.edges):
@@ -183,6 +183,12 @@ class HostDevice(Device):
 
     def ignores_order(self, reduction: Reduction, extent: Extent) -> bool:
         return slicing.suits_few_groups(reduction, extent, has_order=True)
+
+    def skips_empty_groups(self, reduction: Reduction, extent: Extent) -> bool:
+        return occupancy.is_worthwhile(reduction, extent)
+
+    def renumber(self, reduction: Reduction, keys: Table, extent: Extent) -> tuple[Table, Table]:
+        return occupancy.renumber(self, reduction, keys, extent)
 
     def _is_worth_braiding(self, extent: Extent, format: str, chunks: int) -> bool:
         """Short groups would interrupt it too often."""

@@ -18,7 +18,7 @@ from .device import WORTH_THREADS, HostDevice, job_header, job_layout
 from .locality import LARGE
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
-Plan = Callable[[HostDevice, Sequence[Buffer | None], Sequence[Any]], list[Buffer] | None]
+Plan = Callable[[HostDevice, Sequence[Buffer | None], Sequence[Any], Buffer | None], list[Buffer] | None]
 
 
 class _Planner(HostDevice):
@@ -67,16 +67,18 @@ class _Planner(HostDevice):
     def stand_in(self, buffer: Buffer, name: str) -> Buffer:
         length: Any = [self.script.unknown(f"{name}.shape[0]", length) for length in buffer.shape[:1]]
         address: Any = self.script.unknown(f"{name}.address", buffer.address)
-        return Buffer(address, (*length, *buffer.shape[1:]), buffer.steps, buffer.format, HOST, None)
+        return Buffer(address, (*length, *buffer.shape[1:]), buffer.steps, buffer.format, HOST, name)
 
-    def plan(self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any]) -> Plan:
+    def plan(
+        self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any], out: Buffer | None
+    ) -> Plan:
         buffers = [buffer and self.stand_in(buffer, f"buffers[{number}]") for number, buffer in enumerate(buffers)]
         options = list(options)
         for number in operation.lengths:
             options[number] = self.script.unknown(f"options[{number}]", options[number])
-        outs = self.perform(operation, buffers, options)
-        self.script.add(f"return [{', '.join(out.owner for out in outs)}]")
-        return self.script.function("device, buffers, options", self.constants)
+        outs = self.perform(operation, buffers, options, out and self.stand_in(out, "out"))
+        self.script.add(f"return [{', '.join(result.owner for result in outs)}]")
+        return self.script.function("device, buffers, options, out", self.constants)
 
 
 @functools.lru_cache(maxsize=512)
@@ -88,21 +90,28 @@ def _no_plan(*_: Any) -> None:
     """Marks a kind of call that has been seen once. One that never repeats is not worth planning."""
 
 
+def _has_large_input(buffers: Sequence[Buffer | None], out: Buffer | None) -> bool:
+    """An `out` does not count, even where its values join the call."""
+    return any(buffer.size >= LARGE and not (out and out.address == buffer.address) for buffer in filter(None, buffers))
+
+
 class ReplayingDevice(HostDevice):
-    def perform(self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any]) -> list[Buffer]:
+    def perform(
+        self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any], out: Buffer | None = None
+    ) -> list[Buffer]:
         kind = [operation.name, *options]
         for number in operation.lengths:
             kind[number + 1] = None
-        for buffer in buffers:
+        for buffer in buffers if out is None else (*buffers, out):
             if buffer is None:
                 kind.append(None)
             else:
                 kind += len(buffer.shape), buffer.shape[1:], buffer.steps, buffer.format
         plans = _plans_for(*kind)
         for plan in plans:
-            outs = plan(self, buffers, options)
+            outs = plan(self, buffers, options, out)
             if outs is not None:
                 return outs
-        if len(plans) <= MOST_PLANS and all(buffer is None or buffer.size < LARGE for buffer in buffers):
-            plans.insert(0, _Planner().plan(operation, buffers, options) if plans else _no_plan)
-        return super().perform(operation, buffers, options)
+        if len(plans) <= MOST_PLANS and not _has_large_input(buffers, out):
+            plans.insert(0, _Planner().plan(operation, buffers, options, out) if plans else _no_plan)
+        return super().perform(operation, buffers, options, out)

@@ -56,6 +56,9 @@ def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_pane
             bypasses = chunk.bypasses_cache()
             with contextlib.nullcontext() if bypasses is None else when(~bypasses):
                 list(Prefetch(chunk.reduction.outputs, Edge(group + GROUPS_AHEAD)).during(chunk.row.places()))
+        if rows := chunk.reduction.rows:
+            later = rows[minimum(group + GROUPS_AHEAD, chunk.row.extent.groups - 1)]
+            list(Prefetch(chunk.reduction.outputs, Edge(maximum(later, 0))).during(chunk.row.places()))
         if column:
             state[column.place] = column.state_of(maximum(low, chunk.begin), minimum(high, chunk.end))
         else:

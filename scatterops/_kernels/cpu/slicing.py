@@ -7,6 +7,7 @@ from ..reductions import Reduction
 from ..target import Extent
 
 NARROW = 8  # Wider rows are worth sorting, unless their groups are few.
+NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul"})
 WIDEST = 128
 STREAMED = 28 << 20  # bytes of rows. Fewer stay in the cache, where their order matters little.
 CACHED_NUMBERS, CACHED_GROUPS = 1 << 16, 1 << 19  # in a table of wide rows, and in one of a single column

@@ -19,7 +19,7 @@ from ..reducers import REDUCERS, State
 from ..reductions import Reduction, States
 from ..tables import EDGE, Table
 from ..target import Extent, Tile
-from ..values import F64, Value, minimum, select
+from ..values import F64, Value, as_value, minimum, select
 from .banking import FULL, Bank, Banks
 from .rows import HostRow
 from .slicing import NARROW
@@ -29,6 +29,7 @@ SINGLE_COLUMN = Tile(1, 1, 1)
 EDGES_AHEAD, BYTES_AHEAD = 48, 2048
 FINISHED_TOGETHER = 8
 CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch.
+CLEARED_TOGETHER = 1 << 20  # bytes, from which all threads clear a lone table
 ROWS_APART = 64  # between slices, or threads with few groups would write to the same cache lines
 
 
@@ -40,12 +41,15 @@ def row_bytes(reduction: Reduction, extent: Extent, tile: Tile) -> int:
     return reduction.state_bytes(extent, tile) + count_bytes * REDUCERS[reduction.reducer].needs_count
 
 
+def _is_plain_sum(reduction: Reduction) -> bool:
+    return reduction.reducer == "sum" and not reduction.joins and not reduction.rows
+
+
 def is_laid_out_as_states(reduction: Reduction, extent: Extent, state_bytes: int) -> bool:
     """Whether the output can itself be the table of a lone slice, which then needs no finishing."""
     out = reduction.outputs[0]
     return (
-        reduction.reducer == "sum"
-        and not reduction.joins
+        _is_plain_sum(reduction)
         and out.format == reduction.message.work
         and out.row_stride == state_bytes == extent.heads * extent.width * ITEM_SIZE[out.format]
         and (extent.batches == 1 or out.batch_stride == extent.groups * state_bytes)
@@ -77,8 +81,8 @@ class _Totals:
         self.followed, self.prefetched = (streamed, []) if has_short_rows else ([], streamed)
         self.rows_ahead = BYTES_AHEAD // (extent.heads * extent.width * item) + 1
 
-    def clear(self) -> None:
-        for group in unrolled(0, self.row.extent.groups, self.run_length):
+    def clear(self, begin: Any, end: Value) -> None:
+        for group in unrolled(begin, end, self.run_length):
             for place in self.row.places():
                 self.states.store(place, group, self.reduction.identity(place.lanes))
             if self.counts:
@@ -120,8 +124,8 @@ class _Totals:
     @property
     def finished_together(self) -> int:
         """The plain sums of a single column lie side by side, as its outputs may."""
-        is_plain = self.row.tile == SINGLE_COLUMN and self.reduction.reducer == "sum" and not self.reduction.joins
-        return FINISHED_TOGETHER if is_plain and self.reduction.outputs[0].is_dense else 1
+        is_column = self.row.tile == SINGLE_COLUMN and self.reduction.outputs[0].is_dense
+        return FINISHED_TOGETHER if is_column and _is_plain_sum(self.reduction) else 1
 
     def finish(self, group: Value, together: int, slices: Value, is_banked: bool) -> None:
         def later_slices() -> Iterator[Any]:
@@ -171,10 +175,15 @@ def reduce_unsorted(
     check: bool,
 ) -> None:
     stride = rows_in_slice(extent.groups, slices)
+    is_large = extent.groups * states.rows.row_stride >= CLEARED_TOGETHER
+    cleared = select((extent.batches * slices == 1) & is_large, extent.groups, 0)
+    for begin, end in host().ranges(cleared):
+        _Totals(reduction, states, HostRow(0, extent, tile), as_value(0)).clear(begin, end)
+
     for task in host().each(extent.batches * slices):
         batch, begin, end = _slice_at(task, slices, extent.edges)
         totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * stride)
-        totals.clear()
+        totals.clear(cleared, extent.groups)
         bank = None
         if banks:
             bank = Bank(banks, task, totals.states.rows, reduction.state_bytes(extent, tile), extent.groups)

@@ -1,0 +1,123 @@
+"""Few edges among many groups, of which the CPU reduces only the occupied ones."""
+
+import mmap
+
+import numpy as np
+import pytest
+
+import scatterops as so
+from scatterops._kernels.cpu import occupancy
+
+from .graphs import GRAPHS
+from .libraries import BFLOAT16
+from .paths import bits_of, calls_to, numbers
+from .processes import run_python
+from .samples import expected_of
+from .specialisations import stop_replaying
+
+EDGES, GROUPS = 3000, 100_000
+
+
+@pytest.fixture
+def renumbered(monkeypatch):
+    stop_replaying(monkeypatch)
+    return calls_to(monkeypatch, occupancy, "renumber")
+
+
+def whole_numbers(*shape):
+    """Their sums are exact in any order."""
+    return np.round(8 * numbers(*shape)) + 0.0
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("row", [(), (3,), (20,), (150,)])
+def test_a_batch_joins_a_large_out(renumbered, graph, row):
+    index, src, start = GRAPHS[graph](EDGES, GROUPS), whole_numbers(EDGES, *row), whole_numbers(GROUPS, *row)
+    total, (peak, arg) = start.copy(), expected_of("max", src, index, GROUPS)
+    np.add.at(total, index, src)
+    order = np.argsort(index)
+    np.testing.assert_array_equal(so.scatter_sum(src, index, 0, start.copy()), total)
+    np.testing.assert_array_equal(so.scatter_sum(src, so.Groups(index, GROUPS), 0, start.copy()), total)
+    np.testing.assert_array_equal(so.segment_coo(src[order], index[order], start.copy()), total)
+    values, positions = so.scatter_max(src, index, 0, start.copy())
+    wins = (arg < EDGES) & (peak > start)
+    np.testing.assert_array_equal(values, np.where(wins, peak, start))
+    np.testing.assert_array_equal(positions, np.where(wins, arg, EDGES))
+    assert len(renumbered) == 4
+
+
+@pytest.mark.parametrize("row", [(), (3,)])
+def test_empty_groups_are_filled(renumbered, row):
+    index, src = GRAPHS["power_law"](EDGES, GROUPS), whole_numbers(EDGES, *row)
+    peak, arg = expected_of("max", src, index, GROUPS)
+    values, positions = so.scatter_max(src, index, 0, dim_size=GROUPS)
+    np.testing.assert_array_equal(values, peak)
+    np.testing.assert_array_equal(positions, arg)
+    mean = so.scatter_mean(src, index, 0, dim_size=GROUPS)
+    np.testing.assert_allclose(mean, expected_of("mean", src, index, GROUPS)[0], rtol=1e-6)
+    signs = so.scatter_mul(np.sign(src), index, 0, dim_size=GROUPS)
+    np.multiply.at(expected := np.ones_like(signs), index, np.sign(src))
+    np.testing.assert_array_equal(signs, expected)
+    assert len(renumbered) == 3
+
+
+@pytest.mark.parametrize("stride", [1, 2**10, 987, 6765])
+def test_keys_at_any_stride_stay_apart(renumbered, stride):
+    """The hash spreads Fibonacci numbers worst."""
+    index, out = np.tile(np.arange(500) * stride, 3), np.zeros(500 * max(stride, 100), np.int8)
+    so.scatter_sum(np.ones(1500, np.int8), index, out=out)
+    assert renumbered and (out[index] == 3).all() and np.count_nonzero(out) == 500
+
+
+@pytest.mark.parametrize(("dtype", "start"), [(np.float32, 2**24), (BFLOAT16, 256)])
+@pytest.mark.parametrize("width", [1, 32])
+def test_each_output_is_rounded_once(renumbered, dtype, start, width):
+    out = np.full((GROUPS, width), start, dtype)
+    so.scatter_sum(np.ones((200, width), dtype), np.arange(200) % 2 * 7, 0, out)
+    assert renumbered and (out[[0, 7]] == start + 100).all() and (out[1:7] == start).all()
+
+
+def test_a_refused_batch_leaves_out_as_it_was():
+    out = np.zeros((GROUPS, 16), np.float32)
+    for _ in range(3):
+        with pytest.raises(IndexError, match=f"has {GROUPS} at position 2"):
+            so.scatter_sum(np.ones((3, 16), np.float32), np.array([5, 1, GROUPS]), 0, out)
+        with pytest.raises(ValueError, match="must ascend"):
+            so.segment_coo(np.ones((3, 16), np.float32), np.array([5, 6, 1]), out)
+    assert not out.any()
+
+
+@pytest.mark.skipif(not hasattr(mmap, "PROT_READ"), reason="needs mprotect")
+@pytest.mark.parametrize(("groups", "edges"), [(1 << 15, 0), (1 << 15, 50), (1 << 10, 5000)])
+def test_the_rows_of_empty_groups_are_not_touched(groups, edges):
+    """With renumbering, and without."""
+    run_python(f"""
+        import ctypes, mmap, numpy as np, scatterops as so
+        out = np.frombuffer(mmap.mmap(-1, {groups} * 256), np.float32).reshape(-1, 64)
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(out[256:].ctypes.data), out[256:].nbytes, 0)
+        so.scatter_sum(np.ones(({edges}, 64), np.float32), np.arange({edges}) % 256, 0, out)
+        assert out[:256].sum() == 64 * {edges}
+    """)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_gradients_reach_the_batch_and_out(renumbered, reduce):
+    torch = pytest.importorskip("torch")
+    index = torch.from_numpy(GRAPHS["power_law"](EDGES, GROUPS))
+    src, start = (torch.from_numpy(numbers(rows, 3)).requires_grad_() for rows in (EDGES, GROUPS))
+    ours = so.scatter(src, index, 0, start.clone(), reduce=reduce)
+    theirs = start.scatter_reduce(0, index[:, None].expand_as(src), src, reduce.replace("max", "amax"))
+    assert renumbered
+    torch.testing.assert_close(*(torch.autograd.grad(result, (src, start), start) for result in (ours, theirs)))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_a_lone_table_that_all_threads_clear(monkeypatch, renumbered, reduce):
+    groups = 400_003
+    index, src, results = GRAPHS["hub"](50_000, groups), whole_numbers(50_000), []
+    for threads in (1, 3):
+        monkeypatch.setattr("scatterops._kernels.cpu.threads.thread_count", lambda count=threads: count)
+        np.full(2 * groups, np.nan, np.float32)  # The table may get this memory.
+        results.append(so.scatter(src, index, dim_size=groups, reduce=reduce))
+    assert not renumbered and bits_of(results[:1]) == bits_of(results[1:])
+    np.testing.assert_array_equal(results[0], expected_of(reduce, src, index, groups)[0])
