@@ -8,6 +8,7 @@ import pytest
 import scatterops as so
 
 torch = pytest.importorskip("torch")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 INDEX, SORTED, INDPTR = [2, 0, 2, 4, 2, 0], [0, 0, 2, 2, 2, 4], [1, 3, 3, 5]
 EDGES = [[0, 1, 2, 3, 3, 1, 0], [2, 0, 2, 1, 2, 2, 0]]
@@ -81,6 +82,59 @@ def test_out_takes_part(torch_device, name):
         return out
 
     check(function, random(6, 2, device=torch_device), random(5, 2, device=torch_device, seed=1))
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_an_out_that_is_a_view_or_is_joined_twice(torch_device, reduce):
+    index = index_in("plain", torch_device)
+
+    def function(src, start):
+        base, whole = start.clone(), start.clone()
+        so.scatter(src[:, 0], index, out=base[:, 1], reduce=reduce)
+        for rows in (src, 1.1 * src):
+            so.scatter(rows, index, 0, whole, reduce=reduce)
+        return base + whole
+
+    check(function, random(6, 2, device=torch_device), random(5, 2, device=torch_device, seed=1))
+
+
+def test_a_gradient_costs_no_copy_of_out():
+    src, out = random(6, 64, device="cpu"), torch.zeros(50_000, 64, dtype=torch.float64)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        so.scatter_sum(src, torch.tensor(INDEX), 0, out)
+        so.gather(src, torch.zeros(50_000, dtype=torch.int64), 0, other := torch.empty_like(out))
+    assert [event.nbytes() for event in profile.kineto_results.events()].count(out.nbytes) == 1  # `other` itself
+    assert torch.autograd.grad(out.sum() + other.sum(), src)[0][:, 0].tolist() == [50_001, 1, 1, 1, 1, 1]
+
+
+def for_inference(tensor):
+    with torch.inference_mode():
+        return tensor.clone()
+
+
+@pytest.mark.parametrize(
+    ("make_out", "make_index", "cause"),
+    [
+        (torch.Tensor.requires_grad_, torch.clone, "leaf"),
+        (lambda out: out.requires_grad_()[:], torch.clone, "leaf"),
+        (lambda out: torch.stack([out, out]).requires_grad_().clone().unbind()[0], torch.clone, "multiple views"),
+        (for_inference, torch.clone, "nference tensor"),
+        (torch.clone, for_inference, "nference tensor"),
+        (torch.clone, lambda index: index + 1, "index has 5"),
+    ],
+)
+def test_a_refused_call_leaves_out_and_its_history(make_out, make_index, cause):
+    out = make_out(torch.zeros(5, dtype=torch.float64))
+    is_leaf = out.is_leaf
+    with pytest.raises((RuntimeError, IndexError), match=cause):
+        so.scatter_sum(random(6, device="cpu"), make_index(torch.tensor(INDEX)), out=out)
+    assert out.tolist() == [0] * 5 and out.is_leaf == is_leaf
+
+
+def test_a_checkpoint_does_not_add_to_out_again():
+    src, out, index = random(6, device="cpu"), torch.zeros(5, dtype=torch.float64), torch.tensor(INDEX)
+    checkpoint(lambda src: so.scatter_sum(src, index, out=out), src, use_reentrant=False).sum().backward()
+    assert torch.equal(out, so.scatter_sum(src, index)) and src.grad.tolist() == [1] * 6
 
 
 def test_an_overwritten_out_passes_no_gradient_back():

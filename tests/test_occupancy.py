@@ -46,6 +46,13 @@ def test_a_batch_joins_a_large_out(renumbered, graph, row):
     assert len(renumbered) == 4
 
 
+def test_an_index_for_each_batch(renumbered):
+    index, src, out = np.arange(300).reshape(3, 100) // 2 * 7, whole_numbers(3, 100), whole_numbers(3, GROUPS)
+    np.add.at(expected := out.copy(), (np.arange(3)[:, None], index), src)
+    np.testing.assert_array_equal(so.scatter_sum(src, index, out=out), expected)
+    assert renumbered
+
+
 @pytest.mark.parametrize("row", [(), (3,)])
 def test_empty_groups_are_filled(renumbered, row):
     index, src = GRAPHS["power_law"](EDGES, GROUPS), whole_numbers(EDGES, *row)

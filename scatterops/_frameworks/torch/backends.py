@@ -10,6 +10,8 @@ import torch
 from ..._kernels.values import I64
 from ..._primitives.backend import Array
 from ..._primitives.derivatives import rule_for
+from ..._primitives.derivatives.grouped import ReduceRule
+from ..._primitives.grouped import REDUCE
 from ..._primitives.primitive import Primitive
 from ..registry import framework_of
 from ..running import check_out, public_name
@@ -49,24 +51,48 @@ class _Differentiating(TorchCalculus):
             raise TypeError("out must be a torch tensor when src is traced or requires a gradient")
         _check_device(out, arrays[0], primitive, None)
         _check_memory(out, primitive, arrays)
-        # The backward pass may read what `out` held before.
+        first, *others = self.run_for(out, primitive, arrays, options)
+        return [out.copy_(first), *others]
+
+    def run_for(self, out: Array, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any]) -> list[Array]:
+        """The backward pass may read what `out` held before."""
         tensors = [
             out.clone() if name == "start" and array is not None else as_tensor(array)
             for name, array in zip(primitive.arrays, arrays, strict=True)
         ]
-        first, *others = self.run(primitive, tensors, options)
-        return [out.copy_(first), *others]
+        return self.run(primitive, tensors, options)
+
+
+def _can_write_first(out: Array, tensors: Sequence[Array]) -> bool:
+    """Whether torch is sure to record the write afterwards. It may refuse one, and a checkpoint may stop before it."""
+    if out._base is not None or (out.is_leaf and out.requires_grad) or internals.is_in_backward():
+        return False
+    return not any(tensor.is_inference() for tensor in (out, *tensors) if tensor is not None)
 
 
 class Eager(_Differentiating):
     """Real tensors that need a gradient. It skips the dispatcher."""
 
     @internals.opaque
-    def run(self, primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any]) -> list[Array]:
+    def run(
+        self, primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any], out: Array = None
+    ) -> list[Array]:
+        def compute(arrays: Sequence[Array]) -> list[Array]:
+            return KERNELS.call(primitive, arrays, options, out)
+
         rule = rule_for(primitive.name, options)
-        if rule is None:
-            return KERNELS.call(primitive, tensors, options)
-        return list(ScatterOps.apply(rule, options, lambda arrays: KERNELS.call(primitive, arrays, options), *tensors))
+        return compute(tensors) if rule is None else list(ScatterOps.apply(rule, options, compute, *tensors))
+
+    @internals.opaque
+    def run_for(self, out: Array, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any]) -> list[Array]:
+        """In place, where it can. Copying such a result to `out` moves no data, and only records its history."""
+        if out.is_inference() and not torch.is_inference_mode_enabled():  # torch says so only after it has written.
+            raise RuntimeError("out is an inference tensor, which cannot take part in autograd: pass a clone")
+        tensors = [as_tensor(array) for array in arrays]
+        reads_start = primitive is REDUCE and options[3] not in ReduceRule.LINEAR
+        if reads_start or not _can_write_first(out, tensors):
+            return super().run_for(out, primitive, tensors, options)
+        return self.run(primitive, tensors, options, out.detach())
 
     def end_of(self, index: Array, last_only: bool = False) -> Any:
         return KERNELS.end_of(index, last_only)
