@@ -239,14 +239,29 @@ class Folding:
 
     def counts(self) -> Table:
         """The size of each group, as an operand."""
+        if self.key_rows:
+            return self._counts_in_batches(self.key_rows).as_operand(GROUP, ROW)
         groups = self.extent.groups
         counts = self.device.column(groups, position_format(self.extent.edges))
         if self.segments or self.kind == SORTED:
             self.device.launch(indexing.differences, groups, self.checked_segments().offsets, counts, groups)
         elif groups:
-            unread = Message("product", I64, [Table(counts.address, 0, 0, I64)])
-            self.reduce(unread, "count", [counts], extent=self.extent._replace(batches=1, width=1))
+            self._count_keys(counts, batches=1)
         return counts.as_operand(GROUP, ROW)
+
+    def _count_keys(self, counts: Table, batches: int) -> None:
+        unread = Message("product", I64, [Table(counts.address, 0, 0, I64)])
+        self.reduce(unread, "count", [counts], extent=self.extent._replace(batches=batches, width=1))
+
+    def _counts_in_batches(self, rows: KeyRows) -> Table:
+        """Each row of keys is counted once, and that is copied to the batches that it serves."""
+        device, (batches, edges, groups, _, _), distinct = self.device, self.extent, copy.copy(self)
+        distinct.key_rows, counts = KeyRows(rows.count, 1), device.empty((rows.count, groups), position_format(edges))
+        distinct._count_keys(device.table(counts, 1, 2), rows.count)
+        self.is_unchecked = False
+        row, item = counts.strides
+        shape = batches // (rows.count * rows.repeats), rows.count, rows.repeats, groups
+        return device.table(counts.restride(shape, (0, row, 0, item)), 3, 4)
 
     def winners(self, positions: Buffer | None) -> Table | None:
         """Positions along `dim`, as an operand that names folded edges."""

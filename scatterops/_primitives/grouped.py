@@ -68,7 +68,7 @@ def _gather(device: Device, outs: list[Buffer], src: Buffer, winners: Buffer | N
     """The transpose of a sum, or with `averaged` of a mean."""
     src, out = src.as_real(), outs[0].as_real()
     averaged = rest[7]
-    folding = Folding(device, out.shape, *rest[:6], reducer="" if averaged else "sum")
+    folding = Folding(device, out.shape, *rest[:6], reducer="mean" if averaged else "sum")
     if folding.is_idle(folding.extent.edges):
         return
     result = folding.writable(out)

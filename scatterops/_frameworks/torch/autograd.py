@@ -55,6 +55,20 @@ class ScatterOps(internals.SingleLevelFunction):
         return (tangent, *[None] * ctx.extras)
 
 
+class Adopt(internals.SingleLevelFunction):
+    """Gives `out` the history of a result that was computed in its memory."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Array, result: Array, has_joined: bool) -> Array:
+        ctx.mark_dirty(out)
+        ctx.is_overwritten = not has_joined and ctx.needs_input_grad[0]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Array) -> Any:
+        return torch.zeros_like(gradient) if ctx.is_overwritten else None, gradient, None
+
+
 def needs_derivatives(arrays: Sequence[Array]) -> bool:
     tensors = [array for array in arrays if array is not None and (array.is_floating_point() or array.is_complex())]
     return any(

@@ -16,7 +16,7 @@ from ..._primitives.primitive import Primitive
 from ..registry import framework_of
 from ..running import check_out, public_name
 from . import internals
-from .autograd import ScatterOps
+from .autograd import Adopt, ScatterOps
 from .operators import OPERATORS
 from .tensors import KERNELS, TorchCalculus, as_tensor
 
@@ -51,16 +51,18 @@ class _Differentiating(TorchCalculus):
             raise TypeError("out must be a torch tensor when src is traced or requires a gradient")
         _check_device(out, arrays[0], primitive, None)
         _check_memory(out, primitive, arrays)
-        first, *others = self.run_for(out, primitive, arrays, options)
-        return [out.copy_(first), *others]
+        return self.run_into(out, primitive, arrays, options)
 
-    def run_for(self, out: Array, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any]) -> list[Array]:
-        """The backward pass may read what `out` held before."""
+    def run_into(
+        self, out: Array, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any]
+    ) -> list[Array]:
+        # The backward pass may read what `out` held before.
         tensors = [
             out.clone() if name == "start" and array is not None else as_tensor(array)
             for name, array in zip(primitive.arrays, arrays, strict=True)
         ]
-        return self.run(primitive, tensors, options)
+        first, *others = self.run(primitive, tensors, options)
+        return [out.copy_(first), *others]
 
 
 def _can_write_first(out: Array, tensors: Sequence[Array]) -> bool:
@@ -84,15 +86,17 @@ class Eager(_Differentiating):
         return compute(tensors) if rule is None else list(ScatterOps.apply(rule, options, compute, *tensors))
 
     @internals.opaque
-    def run_for(self, out: Array, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any]) -> list[Array]:
-        """In place, where it can. Copying such a result to `out` moves no data, and only records its history."""
+    def run_into(
+        self, out: Array, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any]
+    ) -> list[Array]:
         if out.is_inference() and not torch.is_inference_mode_enabled():  # torch says so only after it has written.
             raise RuntimeError("out is an inference tensor, which cannot take part in autograd: pass a clone")
         tensors = [as_tensor(array) for array in arrays]
         reads_start = primitive is REDUCE and options[3] not in ReduceRule.LINEAR
         if reads_start or not _can_write_first(out, tensors):
-            return super().run_for(out, primitive, tensors, options)
-        return self.run(primitive, tensors, options, out.detach())
+            return super().run_into(out, primitive, tensors, options)
+        first, *others = self.run(primitive, tensors, options, out.detach())
+        return [Adopt.apply(out, first, primitive is REDUCE and arrays[1] is not None), *others]
 
     def end_of(self, index: Array, last_only: bool = False) -> Any:
         return KERNELS.end_of(index, last_only)
