@@ -28,10 +28,18 @@ class Mapping(NamedTuple):
     absent: float = 0.0  # what an edge with no group gets
     key_rows: KeyRows | None = None
     order: Table | None = None  # each position's edge, where `keys` and `sources` have been reordered
+    keys_before: Value | None = None  # inside a kernel, those of the earlier `key_rows`
 
-    def edge_at(self, batch: Any, position: Value, extent: Extent) -> Edge:
+    def in_batch(self, batch: Any, extent: Extent) -> Mapping:
+        """Finds the batch's row of keys. LLVM would leave that division inside the loop over its edges."""
+        return self._replace(keys_before=first_key(self.key_rows, batch, extent)) if self.key_rows else self
+
+    def key_position(self, position: Value) -> Value:
+        return position if self.keys_before is None else self.keys_before + position
+
+    def edge_at(self, position: Value) -> Edge:
         keys, order, sources = self.keys, self.order, self.sources
-        group = position if keys is None else keys[first_key(self.key_rows, batch, extent) + position]
+        group = position if keys is None else keys[self.key_position(position)]
         return Edge(
             position if order is None else order[position], group, None if sources is None else sources[position]
         )
@@ -49,8 +57,8 @@ def map_one_by_one(mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: 
     row_bytes = maximum(extent.heads * extent.width * ITEM_SIZE[message.tables[0].format], 1)
     edges_ahead = scattered_rows_ahead(row_bytes, 16, 64)
     for position, row in rows:
-        edge = mapping.edge_at(row.batch, position, extent)
-        later = mapping.edge_at(row.batch, minimum(position + edges_ahead, extent.edges - 1), extent)
+        edge = mapping.edge_at(position)
+        later = mapping.edge_at(minimum(position + edges_ahead, extent.edges - 1))
         mapping.follow(row.batch, position)
         scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
         if mapping.order is not None:
@@ -65,7 +73,7 @@ def map_one_by_one(mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: 
                     _write_whole(message, out, row, edge, ahead)
             with alone:
                 if mapping.check and mapping.keys is not None:
-                    check_key(mapping.keys, first_key(mapping.key_rows, row.batch, extent) + position, extent.groups)
+                    check_key(mapping.keys, mapping.key_position(position), extent.groups)
                 for place in row.places():
                     out.store(place, edge.id, constant(mapping.absent, message.work))
 

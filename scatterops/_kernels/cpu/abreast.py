@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 from ..control import Variable, loop, repeat, when
 from ..edgewise import Mapping, map_one_by_one
@@ -28,35 +27,36 @@ def edges_abreast(mapping: Mapping, tile: Tile) -> int:
 
 
 def map_abreast(mapping: Mapping, extent: Extent, tile: Tile) -> None:
-    map_one_by_one(mapping, _rows_left(mapping, extent, tile), extent, tile)
-
-
-def _rows_left(mapping: Mapping, extent: Extent, tile: Tile) -> Iterator[tuple[Value, HostRow]]:
-    """Maps each range side by side until its last few edges, or one with no group, and loops over the rest."""
-    count = edges_abreast(mapping, tile)
     for begin, end, row in host().row_ranges(extent.edges, extent, tile):
-        position, stop = Variable(begin), Variable(end)
-        for _ in repeat(lambda: position.get() + count <= stop.get()):  # noqa: B023
-            first, edges = position.get(), []
-            stop.set(first)
-            mapping.follow(row.batch, first)
-            if mapping.message.has_exponential:
-                _prefetch(mapping, row, minimum(first + EDGES_AHEAD, extent.edges - count), count)
-            with contextlib.ExitStack() as all_grouped:
-                for ahead in range(count):
-                    edges.append(mapping.edge_at(row.batch, first + ahead, extent))
-                    all_grouped.enter_context(when(edges[-1].group.below(extent.groups), likely=True))
-                _write(mapping, row, edges)
-                position.add(count)
-                stop.set(end)
-        for alone in loop(position.get(), end):
-            yield alone, row
+        own = mapping.in_batch(row.batch, extent)
+        left = _map_side_by_side(own, row, begin, end)
+        map_one_by_one(own, ((edge, row) for edge in loop(left, end)), extent, tile)
+
+
+def _map_side_by_side(mapping: Mapping, row: HostRow, begin: Value, end: Value) -> Value:
+    """Until the last few edges, or one with no group. Gives where it stopped."""
+    count, extent = edges_abreast(mapping, row.tile), row.extent
+    position, stop = Variable(begin), Variable(end)
+    for _ in repeat(lambda: position.get() + count <= stop.get()):
+        first, edges = position.get(), []
+        stop.set(first)
+        mapping.follow(row.batch, first)
+        if mapping.message.has_exponential:
+            _prefetch(mapping, row, minimum(first + EDGES_AHEAD, extent.edges - count), count)
+        with contextlib.ExitStack() as all_grouped:
+            for ahead in range(count):
+                edges.append(mapping.edge_at(first + ahead))
+                all_grouped.enter_context(when(edges[-1].group.below(extent.groups), likely=True))
+            _write(mapping, row, edges)
+            position.add(count)
+            stop.set(end)
+    return position.get()
 
 
 def _prefetch(mapping: Mapping, row: HostRow, first: Value, count: int) -> None:
     scattered = [table for table in mapping.message.tables if table.role != EDGE]
     for ahead in range(count):
-        later = mapping.edge_at(row.batch, first + ahead, row.extent)
+        later = mapping.edge_at(first + ahead)
         prefetch_scattered(scattered, row.batch, later, row.extent, row.tile)
 
 

@@ -81,5 +81,6 @@ def map_rows(mapping: Mapping, extent: Extent, tile: Tile, is_cold: Value) -> No
     is_aligned = _is_aligned([mapping.out], extent, tile) if may_gain else None
     bypasses = None if is_aligned is None else is_aligned & (is_cold != 0)
     for begin, end, row in host().row_ranges(extent.edges, extent, tile):
+        own = mapping.in_batch(row.batch, extent)
         for (out,) in each_way([mapping.out], bypasses):
-            map_one_by_one(mapping._replace(out=out), ((edge, row) for edge in loop(begin, end)), extent, tile)
+            map_one_by_one(own._replace(out=out), ((edge, row) for edge in loop(begin, end)), extent, tile)
