@@ -146,7 +146,9 @@ class ExtremeWithArg(Extreme):
 
     def step(self, state: State, value: Value, edge: Value) -> State:
         replace = self.beats(value, state[0]) | (state[1] < 0)
-        return select(replace, value, state[0]), select(replace, edge.to(state[1].kind), state[1])
+        # On x86 a choice between two lone floats is a branch, but their maximum is not.
+        (best,) = super().merge(state, (value,)) if value.lanes == 1 else (select(replace, value, state[0]),)
+        return best, select(replace, edge.to(state[1].kind), state[1])
 
     def merge(self, left: State, right: State) -> State:
         unsigned = f"u{left[1].kind}"  # So that NO_EDGE comes last.
