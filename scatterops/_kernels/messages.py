@@ -95,5 +95,5 @@ class Message(NamedTuple):
         values = self._read(place, edge, fetched)
         result = FORMULAS[self.formula](*(value.to(self.work) for value in values[: len(self.operands)]))
         if self.winners is not None:
-            result = select(values[-1] == edge.id.to(values[-1].kind), result, 0)
+            result = target().choose(values[-1] == edge.id.to(values[-1].kind), result, 0)
         return result.spread(place.lanes)

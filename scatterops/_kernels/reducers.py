@@ -134,7 +134,7 @@ class Extreme(Reducer):
         return ((best.view(integer) | -challenger.is_nan().to(integer)).view(best.kind),)
 
     def finish(self, state: State, count: Value, start: Value | None, edges: Value) -> State:
-        return (select(count > 0, state[0], 0),) if start is None else self.merge((start,), state)
+        return (target().choose(count > 0, state[0], 0),) if start is None else self.merge((start,), state)
 
 
 class ExtremeWithArg(Extreme):
@@ -154,12 +154,12 @@ class ExtremeWithArg(Extreme):
         unsigned = f"u{left[1].kind}"  # So that NO_EDGE comes last.
         is_earlier = right[1].view(unsigned) < left[1].view(unsigned)
         replace = self.beats(right[0], left[0]) | (is_earlier & ~self.beats(left[0], right[0]))
-        return select(replace, right[0], left[0]), select(replace, right[1], left[1])
+        return target().choose(replace, right[0], left[0]), select(replace, right[1], left[1])
 
     def finish(self, state: State, count: Value, start: Value | None, edges: Value) -> State:
         best, arg = state
         won = arg >= 0 if start is None else (arg >= 0) & self.beats(best, start)
-        return select(won, best, 0 if start is None else start), select(won, arg, edges.to(arg.kind))
+        return target().choose(won, best, 0 if start is None else start), select(won, arg, edges.to(arg.kind))
 
 
 class LogSumExp(Reducer):
@@ -183,7 +183,7 @@ class LogSumExp(Reducer):
 
     def finish(self, state: State, count: Value, start: Value | None, edges: Value) -> State:
         peak, total = state if start is None else self.step(state, start, None)
-        return (select(count > 0, peak + target().log(total), 0 if start is None else start),)
+        return (target().choose(count > 0, peak + target().log(total), 0 if start is None else start),)
 
 
 class Normaliser(LogSumExp):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from .values import I32, Value, active_builder, as_value, lane_numbers
+from .values import I32, Value, active_builder, as_value, lane_numbers, select
 
 
 class Extent(NamedTuple):
@@ -153,6 +153,10 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def math(self, name: str, value: Value) -> Value:
         """C's `log` or `sqrt`."""
+
+    def choose(self, condition: Value, yes: Value, no: Any) -> Value:
+        """`select`, on a condition that follows no pattern and is more than one comparison of floats."""
+        return select(condition, yes, no)
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         """For a product that is exact, and so gives the same sum whether or not it is fused."""

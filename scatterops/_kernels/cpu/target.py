@@ -34,6 +34,7 @@ from ..values import (
     call,
     constant,
     ir_type,
+    is_float,
     maximum,
     minimum,
     select,
@@ -253,6 +254,15 @@ class HostTarget(Target):
 
     def math(self, name: str, value: Value) -> Value:
         return _intrinsic(name, value)
+
+    def choose(self, condition: Value, yes: Value, no: Any) -> Value:
+        """x86 would branch to choose between two lone floats. A mask serves, if LLVM cannot see where it came from."""
+        if not (self.register_bits and yes.lanes == condition.lanes == 1 and is_float(yes.kind)):
+            return select(condition, yes, no)
+        kind = f"int{BITS[yes.kind]}"
+        signature = ir.FunctionType(ir_type(kind), [ir_type(kind)])
+        mask = Value(builder().asm(signature, "", "=r,0", [(-condition.to(kind)).node], side_effect=False), kind)
+        return ((yes.view(kind) & mask) | (as_value(no, yes.kind).view(kind) & ~mask)).view(yes.kind)
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         return _intrinsic("fmuladd", a.spread(total.lanes), b.spread(total.lanes), total)
