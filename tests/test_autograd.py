@@ -98,6 +98,7 @@ def test_an_out_that_is_a_view_or_is_joined_twice(torch_device, reduce):
     check(function, random(6, 2, device=torch_device), random(5, 2, device=torch_device, seed=1))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs torch 2.10")
 def test_a_gradient_costs_no_copy_of_out():
     src, out = random(6, 64, device="cpu"), torch.zeros(50_000, 64, dtype=torch.float64)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
@@ -120,6 +121,7 @@ def for_inference(tensor):
         (lambda out: torch.stack([out, out]).requires_grad_().clone().unbind()[0], torch.clone, "multiple views"),
         (for_inference, torch.clone, "nference tensor"),
         (torch.clone, for_inference, "nference tensor"),
+        (lambda out: torch._efficientzerotensor(5, dtype=out.dtype), torch.clone, "ZeroTensor"),
         (torch.clone, lambda index: index + 1, "index has 5"),
     ],
 )
@@ -128,7 +130,39 @@ def test_a_refused_call_leaves_out_and_its_history(make_out, make_index, cause):
     is_leaf = out.is_leaf
     with pytest.raises((RuntimeError, IndexError), match=cause):
         so.scatter_sum(random(6, device="cpu"), make_index(torch.tensor(INDEX)), out=out)
-    assert out.tolist() == [0] * 5 and out.is_leaf == is_leaf
+    assert out.clone().tolist() == [0] * 5 and out.is_leaf == is_leaf
+
+
+def test_a_refused_call_leaves_a_saved_out_usable():
+    start = random(5, device="cpu")
+    out = start.exp()
+    with pytest.raises(IndexError):
+        so.scatter_sum(random(6, device="cpu"), torch.tensor(INDEX) + 1, out=out)
+    assert torch.equal(torch.autograd.grad(out.sum(), start)[0], out)
+
+
+def test_an_absent_gradient_of_out_stays_absent():
+    class Stop(torch.autograd.Function):
+        forward, backward = staticmethod(lambda ctx, x: x.clone()), staticmethod(lambda ctx, gradient: None)
+
+    src, start = random(6, device="cpu"), random(5, device="cpu")
+    Stop.apply(so.scatter_sum(src, torch.tensor(INDEX), out=start.clone())).sum().backward()
+    assert src.grad is None and start.grad is None
+
+
+def test_out_keeps_the_gradient_that_it_retained():
+    out = random(5, device="cpu") + 1
+    out.retain_grad()
+    out.sum().backward()
+    so.scatter_sum(random(6, device="cpu"), torch.tensor(INDEX), out=out).sum().backward()
+    assert out.grad.tolist() == [2] * 5
+
+
+def test_a_failing_hook_leaves_out_as_it_was():
+    out = torch.zeros(5, dtype=torch.float64)
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: 1 / 0, torch.clone), pytest.raises(ZeroDivisionError):
+        so.scatter_sum(random(6, device="cpu"), torch.tensor(INDEX), out=out)
+    assert not out.any()
 
 
 def test_a_checkpoint_does_not_add_to_out_again():
@@ -289,6 +323,19 @@ def test_the_gradient_of_batched_minima(torch_device, shape):
     native = torch.stack([src[:, group::7].amin(1) for group in range(7)], 1)
     ours = so.scatter(src, index, 1, reduce="min")
     assert torch.equal(*(torch.autograd.grad(result, src, upstream)[0] for result in (ours, native)))
+
+
+@pytest.mark.parametrize("own", [(2, 1, 1, 6), (1, 3, 1, 6), (2, 1, 2, 6), (2, 3, 2, 6)])
+@pytest.mark.parametrize("row", [(), (3,)])
+def test_the_gradient_of_a_mean_with_an_index_for_some_batches(torch_device, own, row):
+    index = torch.randint(4, own, generator=torch.Generator().manual_seed(0)).to(torch_device)
+    src, upstream = (random(2, 3, 2, length, *row, device=torch_device) for length in (6, 4))
+    whole = index.view(*own, *[1] * len(row)).expand_as(src)
+    native = torch.zeros_like(upstream).scatter_reduce(3, whole, src, "mean", include_self=False)
+    for _ in range(3):
+        ours = so.scatter_mean(src, index, 3, dim_size=4)
+        found = [torch.autograd.grad(result, src, upstream, retain_graph=True) for result in (ours, native)]
+        torch.testing.assert_close(*found)
 
 
 def test_autograd_notices_that_out_was_written():

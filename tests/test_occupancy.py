@@ -46,11 +46,18 @@ def test_a_batch_joins_a_large_out(renumbered, graph, row):
     assert len(renumbered) == 4
 
 
-def test_an_index_for_each_batch(renumbered):
-    index, src, out = np.arange(300).reshape(3, 100) // 2 * 7, whole_numbers(3, 100), whole_numbers(3, GROUPS)
-    np.add.at(expected := out.copy(), (np.arange(3)[:, None], index), src)
-    np.testing.assert_array_equal(so.scatter_sum(src, index, out=out), expected)
-    assert renumbered
+@pytest.mark.parametrize("row", [(), (16,)])
+def test_an_index_for_each_batch(renumbered, row):
+    index, src = np.arange(2000).reshape(2, 1000) // 2 * 7, whole_numbers(2, 1000, *row)
+    start = whole_numbers(2, GROUPS, *row)
+    np.add.at(total := start.copy(), (np.arange(2)[:, None], index), src)
+    np.testing.assert_array_equal(so.scatter_sum(src, index, 1, start.copy()), total)
+    for batch, (values, positions) in enumerate(zip(*so.scatter_max(src, index, 1, start.copy()), strict=True)):
+        peak, arg = expected_of("max", src[batch], index[batch], GROUPS)
+        wins = (arg < 1000) & (peak > start[batch])
+        np.testing.assert_array_equal(values, np.where(wins, peak, start[batch]))
+        np.testing.assert_array_equal(positions, np.where(wins, arg, 1000))
+    assert len(renumbered) == 2
 
 
 @pytest.mark.parametrize("row", [(), (3,)])

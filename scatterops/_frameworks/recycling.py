@@ -73,7 +73,7 @@ class Recycler:
         alike = (block for block in blocks if type(block) is kind and block.size == size)
         chosen = next((block for block in alike if not block.is_in_use() and block.is_reusable()), None)
         if chosen is None:
-            blocks[:] = _in_use(blocks)
+            blocks[:] = _in_use(blocks)  # as in `make_room`
             blocks.append(chosen := kind.allocate(size))
         chosen.renew()
         memory = chosen.memory  # It must be in use before the watcher sees it.
@@ -81,7 +81,7 @@ class Recycler:
         return memory
 
     def make_room(self) -> None:
-        """For a large array that is allocated elsewhere."""
+        """Releases every freed block, so that none adds to a large array that is about to be allocated."""
         self._keep(_in_use(self._pop_each()))
 
     def _keep(self, blocks: list[Block]) -> None:
@@ -115,7 +115,6 @@ class Recycler:
 
 
 def _in_use(blocks: Iterable[Block]) -> list[Block]:
-    """The rest are released before a large array is allocated, so that they do not add to it."""
     return [block for block in blocks if block.is_in_use()]
 
 

@@ -143,7 +143,7 @@ class Device(abc.ABC):
         return False
 
     def renumber(self, reduction: Reduction, keys: Table, extent: Extent) -> tuple[Table, Table]:
-        """Finishes the empty groups of a checked index. Gives new keys, and the `rows` of one more group than edges."""
+        """Finishes the empty groups of a checked index. Gives new keys up to `edges`, and their `output_rows`."""
         raise NotImplementedError
 
     def tile_for_edges(self, message: Message, out: Table, extent: Extent, cost: int) -> Tile:

@@ -28,13 +28,14 @@ class Mapping(NamedTuple):
     absent: float = 0.0  # what an edge with no group gets
     key_rows: KeyRows | None = None
     order: Table | None = None  # each position's edge, where `keys` and `sources` have been reordered
-    keys_before: Value | None = None  # inside a kernel, those of the earlier `key_rows`
+    keys_before: Value | None = None  # how many keys come before this batch's row: see `in_batch`
 
     def in_batch(self, batch: Any, extent: Extent) -> Mapping:
         """Finds the batch's row of keys. LLVM would leave that division inside the loop over its edges."""
         return self._replace(keys_before=first_key(self.key_rows, batch, extent)) if self.key_rows else self
 
     def key_position(self, position: Value) -> Value:
+        assert (self.key_rows is None) == (self.keys_before is None)
         return position if self.keys_before is None else self.keys_before + position
 
     def edge_at(self, position: Value) -> Edge:

@@ -31,7 +31,7 @@ class Reduction(NamedTuple):
     outputs: list[Table]
     joins: bool  # whether the first output's present value takes part
     position: str  # the kind that holds an edge's number
-    rows: Table | None = None  # each group's row in the outputs, if they differ. A negative one is not written.
+    output_rows: Table | None = None  # where each group is written, if not at its number. A negative row is skipped.
 
     def identity(self, lanes: int) -> State:
         fields = REDUCERS[self.reducer].identity(self.message.work, self.position)
@@ -47,9 +47,9 @@ class Reduction(NamedTuple):
         return REDUCERS[self.reducer].merge(left, right)
 
     def finish(self, state: State, place: Place, group: Any, count: Value, edges: Value) -> None:
-        if self.rows:
-            with when((row := self.rows[group]) >= 0):
-                self._replace(rows=None).finish(state, place, row, count, edges)
+        if self.output_rows:
+            with when((row := self.output_rows[group]) >= 0):
+                self._replace(output_rows=None).finish(state, place, row, count, edges)
             return
         start = self.outputs[0].load(place, group).to(self.message.work) if self.joins else None
         results = REDUCERS[self.reducer].finish(state, count, start, edges)

@@ -194,7 +194,7 @@ class Folding:
             occupied, groups = copy.copy(self), extent.edges + 1
             occupied.kind, occupied.segments, occupied.extent = STABLE, None, extent._replace(groups=groups)
             occupied.keys, rows = self.device.renumber(reduction, self.keys, extent)
-            occupied._traverse(reduction._replace(rows=rows), occupied.extent)
+            occupied._traverse(reduction._replace(output_rows=rows), occupied.extent)
         else:
             self._traverse(reduction, extent)
 

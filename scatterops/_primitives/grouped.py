@@ -41,9 +41,10 @@ def _reduce(
 ) -> None:
     """`start` joins the reduction, and may be the output itself. `winners` picks one edge for each output."""
     src, out = src.as_real(), outs[0].as_real()
-    reducer = reducer_for(rest[6], out.format, len(outs) > 1)
+    dim, size, name = rest[4:7]
+    reducer = reducer_for(name, out.format, len(outs) > 1)
     # Only a flattened index lets a few edges skip the rest of a large `out`.
-    is_sparse = start is not None and rest[5] >= SPARSE * src.shape[rest[4]]
+    is_sparse = start is not None and size >= SPARSE * src.shape[dim]
     folding = Folding(device, src.shape, *rest[:6], reducer="" if is_sparse else reducer)
     if folding.is_idle(folding.extent.groups):
         return

@@ -56,17 +56,17 @@ class ScatterOps(internals.SingleLevelFunction):
 
 
 class Adopt(internals.SingleLevelFunction):
-    """Gives `out` the history of a result that was computed in its memory."""
+    """Gives `out` the history of a result that it joined. `copy_` would also pass a whole array of zeros back."""
 
     @staticmethod
-    def forward(ctx: Any, out: Array, result: Array, has_joined: bool) -> Array:
+    def forward(ctx: Any, out: Array, result: Array) -> Array:
         ctx.mark_dirty(out)
-        ctx.is_overwritten = not has_joined and ctx.needs_input_grad[0]
+        ctx.set_materialize_grads(False)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Array) -> Any:
-        return torch.zeros_like(gradient) if ctx.is_overwritten else None, gradient, None
+        return None, gradient
 
 
 def needs_derivatives(arrays: Sequence[Array]) -> bool:

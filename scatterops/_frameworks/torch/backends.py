@@ -11,7 +11,6 @@ from ..._kernels.values import I64
 from ..._primitives.backend import Array
 from ..._primitives.derivatives import rule_for
 from ..._primitives.derivatives.grouped import ReduceRule
-from ..._primitives.grouped import REDUCE
 from ..._primitives.primitive import Primitive
 from ..registry import framework_of
 from ..running import check_out, public_name
@@ -66,10 +65,11 @@ class _Differentiating(TorchCalculus):
 
 
 def _can_write_first(out: Array, tensors: Sequence[Array]) -> bool:
-    """Whether torch is sure to record the write afterwards. It may refuse one, and a checkpoint may stop before it."""
-    if out._base is not None or (out.is_leaf and out.requires_grad) or internals.is_in_backward():
-        return False
-    return not any(tensor.is_inference() for tensor in (out, *tensors) if tensor is not None)
+    """Whether `out` may be written before torch has recorded that."""
+    may_be_refused = out._base is not None or (out.is_leaf and out.requires_grad) or internals.is_lazy_zero(out)
+    cannot_be_saved = torch.is_inference_mode_enabled() or any(t.is_inference() for t in tensors if t is not None)
+    # A hook may stop the call in between, as that of a checkpoint does.
+    return not (may_be_refused or cannot_be_saved or internals.may_hook_saved_tensors())
 
 
 class Eager(_Differentiating):
@@ -92,11 +92,14 @@ class Eager(_Differentiating):
         if out.is_inference() and not torch.is_inference_mode_enabled():  # torch says so only after it has written.
             raise RuntimeError("out is an inference tensor, which cannot take part in autograd: pass a clone")
         tensors = [as_tensor(array) for array in arrays]
-        reads_start = primitive is REDUCE and options[3] not in ReduceRule.LINEAR
-        if reads_start or not _can_write_first(out, tensors):
+        joins = dict(zip(primitive.arrays, tensors, strict=True)).get("start") is not None
+        if (joins and not ReduceRule.is_linear(options)) or not _can_write_first(out, tensors):
             return super().run_into(out, primitive, tensors, options)
-        first, *others = self.run(primitive, tensors, options, out.detach())
-        return [Adopt.apply(out, first, primitive is REDUCE and arrays[1] is not None), *others]
+        # `data` counts its own writes, so a refused call spoils nothing that saved `out`.
+        first, *others = self.run(primitive, tensors, options, out.data)
+        # Copying memory onto itself moves nothing. `Adopt` would clear a gradient that `out` has kept.
+        adopts = joins and out.requires_grad and not out.retains_grad
+        return [Adopt.apply(out, first) if adopts else out.copy_(first), *others]
 
     def end_of(self, index: Array, last_only: bool = False) -> Any:
         return KERNELS.end_of(index, last_only)

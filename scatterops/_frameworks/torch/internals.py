@@ -27,6 +27,7 @@ empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-d
 _swap_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame
 # Then one reference count says whether anything uses a storage. Two that are read in turn could both miss a user.
 TENSORS_HOLD_STORAGE_OBJECTS = torch.__version__ >= "2.10"
+_TELLS_OF_HOOKS = torch.__version__ >= "2.10"
 _LEGACY_LEVELS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -92,6 +93,10 @@ def unwrap_legacy_batch(arrays: Sequence[Any]) -> tuple[int, list[Any]]:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def may_hook_saved_tensors() -> bool:
+    return not _TELLS_OF_HOOKS or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def has_tensors(storage: torch.UntypedStorage) -> bool:

@@ -75,11 +75,11 @@ def each_way(outs: list[Table], bypasses: Value | None) -> Iterator[list[Table]]
             yield outs
 
 
-def map_rows(mapping: Mapping, extent: Extent, tile: Tile, is_cold: Value) -> None:
-    """`is_cold` says that the output is large, and not in fresh pages. Exponentials are too slow to gain."""
+def map_rows(mapping: Mapping, extent: Extent, tile: Tile, may_bypass: Value) -> None:
+    """`may_bypass` says that the output is large, and not in fresh pages. Exponentials are too slow to gain."""
     may_gain = mapping.order is None and not mapping.message.has_exponential
     is_aligned = _is_aligned([mapping.out], extent, tile) if may_gain else None
-    bypasses = None if is_aligned is None else is_aligned & (is_cold != 0)
+    bypasses = None if is_aligned is None else is_aligned & (may_bypass != 0)
     for begin, end, row in host().row_ranges(extent.edges, extent, tile):
         own = mapping.in_batch(row.batch, extent)
         for (out,) in each_way([mapping.out], bypasses):

@@ -223,8 +223,9 @@ class HostDevice(Device):
             self.launch_rows(abreast.map_abreast, extent.edges, extent, tile, mapping, extent, tile)
             return
         middle = mapping.out.address + extent.edges // 2 * mapping.out.row_stride
-        is_cold = self.is_present(middle) if bypassing.is_large(mapping.out, extent.edges, extent, tuning()) else 0
-        self.launch_rows(bypassing.map_rows, extent.edges, extent, tile, mapping, extent, tile, is_cold)
+        is_large = bypassing.is_large(mapping.out, extent.edges, extent, tuning())
+        may_bypass = self.is_present(middle) if is_large else 0
+        self.launch_rows(bypassing.map_rows, extent.edges, extent, tile, mapping, extent, tile, may_bypass)
 
     def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
         dots.map_in_best_order(self, mapping, extent, by_target, nodes)

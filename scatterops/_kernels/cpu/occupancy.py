@@ -25,7 +25,7 @@ GOLDEN = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
 
 
 def _filled(reduction: Reduction) -> list[Table]:
-    """An `out` that joins stays as it is where a group is empty."""
+    """The outputs that empty groups write to. An `out` that joins stays as it is."""
     return reduction.outputs[reduction.joins :]
 
 

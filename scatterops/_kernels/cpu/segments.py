@@ -10,7 +10,7 @@ from ..messages import Edge
 from ..prefetching import Prefetch
 from ..reductions import Reduction, Segments, States
 from ..target import Extent, Tile
-from ..values import as_value, maximum, minimum
+from ..values import Value, as_value, maximum, minimum
 from .accumulator import Accumulator
 from .braid import Braid, Braiding
 from .chunk import Chunk
@@ -47,18 +47,22 @@ def reduce_segments(
     finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 
 
+def _prefetch_outputs(chunk: Chunk, row: Value) -> None:
+    """For rows that lie too far apart for the processor to foresee."""
+    list(Prefetch(chunk.reduction.outputs, Edge(row, row)).during(chunk.row.places()))
+
+
 def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_panel: bool) -> None:
     offsets, column = segments.offsets, across and Column(chunk.reduction, chunk.row, across.lanes)
     state, stop = Accumulator(chunk, segments), chunk.stop
     for group in column.groups_left(offsets, chunk.first, chunk.last, stop) if column else loop(chunk.first, stop):
         low, high = offsets[group], offsets[group + 1]
-        if is_panel:  # Its outputs lie too far apart for the processor to foresee.
+        if is_panel:
             bypasses = chunk.bypasses_cache()
             with contextlib.nullcontext() if bypasses is None else when(~bypasses):
-                list(Prefetch(chunk.reduction.outputs, Edge(group + GROUPS_AHEAD)).during(chunk.row.places()))
-        if rows := chunk.reduction.rows:
-            later = rows[minimum(group + GROUPS_AHEAD, chunk.row.extent.groups - 1)]
-            list(Prefetch(chunk.reduction.outputs, Edge(maximum(later, 0))).during(chunk.row.places()))
+                _prefetch_outputs(chunk, group + GROUPS_AHEAD)
+        if rows := chunk.reduction.output_rows:
+            _prefetch_outputs(chunk, maximum(rows[minimum(group + GROUPS_AHEAD, chunk.row.extent.groups - 1)], 0))
         if column:
             state[column.place] = column.state_of(maximum(low, chunk.begin), minimum(high, chunk.end))
         else:

@@ -41,9 +41,14 @@ class ReduceRule(_GroupedRule):
     LINEAR = ("sum", "mean", "min", "max")
 
     @staticmethod
+    def is_linear(options: Sequence[Any]) -> bool:
+        """Then the derivatives do not read `start`."""
+        return options[3] in ReduceRule.LINEAR
+
+    @staticmethod
     def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
         outputs[0] = None
-        if options[3] in ReduceRule.LINEAR:
+        if ReduceRule.is_linear(options):
             counts_edges = options[3] == "mean" and arrays[1] is not None
             arrays[:2] = arrays[0] if counts_edges else None, None
 
