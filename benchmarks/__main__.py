@@ -37,6 +37,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
         yield costs.growth, edges, device
         for reduce, backward in itertools.product(("var", "mul"), passes):
             yield fused.nonlinear, reduce, edges, 64, backward, device
+        for sizes, width, backward in itertools.product([(edges, edges // 10), (edges // 100, edges)], (1, 64), passes):
+            yield fused.into_out, *sizes, width, backward, device
         for job in (fused.unordered, fused.dots):
             for width, dtype in itertools.product((64, 256), dtypes):
                 yield job, names[0], edges, width, dtype, device

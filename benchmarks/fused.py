@@ -1,4 +1,4 @@
-"""`propagate`, `edge_dot`, softmax, statistics and FP8 against their peers."""
+"""`propagate`, `edge_dot`, softmax, statistics, `out` and FP8 against their peers."""
 
 from __future__ import annotations
 
@@ -163,6 +163,25 @@ def nonlinear(reduce: str, edges: int, width: int, backward: bool, device: str) 
     peers = {"PyG variance" if reduce == "var" else "scatter_reduce_": _with_gradients(stock, [x], upstream)}
     facts = f"scatter_{reduce}", graphs.NAMES[0], width, x.dtype, reduce, backward
     yield _row(facts, _with_gradients(ours, [x], upstream), peers, expected, device, 1)
+
+
+def into_out(edges: int, groups: int, width: int, backward: bool, device: str) -> Iterator[Row]:
+    """Each contestant keeps adding to a table of its own. The backward pass is to `src`."""
+    index = torch.randint(groups, (edges,), device=device, generator=torch.Generator(device).manual_seed(0))
+    src, start = (graphs.features(rows, width, torch.float32, device) for rows in (edges, groups))
+    expanded = index.view(-1, *[1] * (src.ndim - 1)).expand_as(src)
+
+    def adding(function: Any) -> Any:
+        table = start.clone()
+        return _with_gradients(lambda src: function(table.detach(), src), [src], start if backward else None)
+
+    peers = {
+        "index_add_": adding(lambda out, src: out.index_add_(0, index, src)),
+        "scatter_add_": adding(lambda out, src: out.scatter_add_(0, expanded, src)),
+    }
+    expected = [sample(start).double().index_add(0, index, sample(src).double()), sample(start).double()[index]]
+    facts = "scatter into out", f"{edges:,} edges into {groups:,} rows,", width, src.dtype, "sum", backward
+    yield _row(facts, adding(lambda out, src: so.scatter_sum(src, index, 0, out)), peers, expected, device, 1)
 
 
 def median(name: str, edges: int, width: int, device: str) -> Iterator[Row]:

@@ -253,3 +253,15 @@ def test_export_with_groups_and_a_graph_as_attributes(strict, library):
 def test_export_of_a_size_that_depends_on_the_data(strict):
     first, second = ((random(17, 2), *index_and_offsets(edges_of(nodes, 17), 7)) for nodes in (5, 7))
     assert_close(exported(Model(sized_by_the_data), first, strict)(*second), sized_by_the_data(*second))
+
+
+def test_compiled_autograd_over_eager_calls():
+    """Graphs of one form, which differ only in their reductions, must not share a backward pass."""
+    index = torch.tensor([2, 0, 2, 1, 2, 0])
+    for reduce in ("sum", "mean", "mul"):
+        src = torch.rand(6, 3, generator=torch.Generator().manual_seed(0)).requires_grad_()
+        loss = so.scatter(src, index, 0, 2 * src[:3], reduce=reduce).square().sum()
+        (expected,) = torch.autograd.grad(loss, src, retain_graph=True)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            loss.backward()
+        assert_close(src.grad, expected)

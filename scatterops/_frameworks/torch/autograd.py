@@ -66,7 +66,8 @@ class Adopt(internals.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, gradient: Array) -> Any:
-        return None, gradient
+        is_traced = gradient is not None and torch.compiler.is_compiling()  # Compiled autograd cannot add a None.
+        return torch.zeros_like(gradient) if is_traced else None, gradient
 
 
 def needs_derivatives(arrays: Sequence[Array]) -> bool:

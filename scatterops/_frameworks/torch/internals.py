@@ -14,7 +14,12 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
-SingleLevelFunction: Any = _SingleLevelFunction
+
+class _Function(_SingleLevelFunction):
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+SingleLevelFunction: Any = _Function
 single_level = enable_single_level_autograd_function
 forward_mode = forward_ad._set_fwd_grad_enabled
 NoData = DataDependentOutputException
