@@ -13,9 +13,11 @@ import pytest
 import scatterops as so
 from scatterops._kernels import arguments
 from scatterops._kernels.cpu.device import HostDevice
+from scatterops._kernels.device import Device
 
 from .graphs import offsets_of, power_law
 from .libraries import BFLOAT16, LIBRARIES, Stranger, require
+from .paths import calls_to, numbers
 from .processes import run_python
 from .specialisations import stop_replaying
 
@@ -279,3 +281,14 @@ def test_a_tensor_subclass():
     assert type(so.Groups(index).__getstate__()["device"]) is torch.Tensor
     with pytest.raises(ValueError, match="out overlaps src"):
         so.scatter_sum(src, index, 0, src[:10])
+
+
+@pytest.mark.parametrize("layout", [np.s_[:, :], np.s_[::-1, ::2]])
+def test_a_few_rows_of_a_transposed_matrix_need_no_copy_of_it(device, monkeypatch, layout):
+    base, index = numbers(12, 400), np.array([399, 0, 7, 7, 250])
+    view, copies = base.T[layout], calls_to(monkeypatch, Device, "contiguous")
+    stop_replaying(monkeypatch)
+    held = device.view(base, view)
+    for keys in (device.make(index), so.Groups(device.make(index), 400)):
+        np.testing.assert_array_equal(device.read(so.gather(held, keys, 0)), view[index])
+    assert not copies

@@ -74,6 +74,9 @@ class Buffer:
     def as_real(self) -> Buffer:
         return self.split_items(COMPLEX_PARTS[self.format]) if self.format in COMPLEX_PARTS else self
 
+    def transposed(self) -> Buffer:
+        return self.restride(self.shape[::-1], self.strides[::-1])
+
     def row(self, number: int) -> Buffer:
         return self.restride(self.shape[1:], self.strides[1:], number * self.strides[0])
 

@@ -18,7 +18,7 @@ from .summarising import summaries, summarise
 
 GROUPING_ARRAYS = ("index", "indptr", "order")
 GROUPING_OPTIONS = ("str kind", "int dim", "SymInt size")
-SPARSE = 64  # groups for each edge
+SPARSE, FEW_ROWS = 64, 8  # groups for each edge
 Outputs = list[tuple[tuple[Any, ...], str]]
 # The reducer, its number of outputs and the formula of a gradient, other than that of a variance or its root.
 _SLOPES = {"mul": ("mul_slope", 2, "mul_gradient"), "logsumexp": ("softmax", 2, "logsumexp_gradient")}
@@ -65,11 +65,19 @@ def _gather_outputs(src: Spec, *rest: Any) -> Outputs:
     return [(resized(src.shape, dim, length), format)]
 
 
+def _is_read_by_columns(src: Buffer, out: Buffer, index: Buffer | None, dim: int) -> bool:
+    """A matrix whose features lie apart is not worth copying for a few of its rows. Each column is then a batch."""
+    is_by_rows = len(src.shape) == 2 and dim == 0 and index is not None and len(index.shape) == 1
+    return is_by_rows and src.fold() is None and src.shape[0] >= FEW_ROWS * out.shape[0]
+
+
 def _gather(device: Device, outs: list[Buffer], src: Buffer, winners: Buffer | None, *rest: Any) -> None:
     """The transpose of a sum, or with `averaged` of a mean."""
     src, out = src.as_real(), outs[0].as_real()
-    averaged = rest[7]
-    folding = Folding(device, out.shape, *rest[:6], reducer="mean" if averaged else "sum")
+    index, indptr, order, kind, dim, size, _, averaged = rest[:8]
+    if winners is None and _is_read_by_columns(src, out, index, dim):
+        src, out, dim = src.transposed(), out.transposed(), 1
+    folding = Folding(device, out.shape, index, indptr, order, kind, dim, size, reducer="mean" if averaged else "sum")
     if folding.is_idle(folding.extent.edges):
         return
     result = folding.writable(out)
