@@ -32,7 +32,8 @@ class Grouping(NamedTuple):
     size: Any
 
     def stable(self) -> Grouping:
-        return Grouping(*self[:3], STABLE, *self[4:]) if self.kind == ANY_ORDER else self
+        index, indptr, order, kind, dim, size = self  # Dynamo in torch 2.6 cannot slice a named tuple.
+        return Grouping(index, indptr, order, STABLE, dim, size) if kind == ANY_ORDER else self
 
 
 class Sort(NamedTuple):
