@@ -29,20 +29,23 @@ def whole_numbers(*shape):
     return np.round(8 * numbers(*shape)) + 0.0
 
 
+def assert_joined_maximum(values, positions, src, index, start):
+    peak, arg = expected_of("max", src, index, GROUPS)
+    wins = (arg < len(src)) & (peak > start)
+    np.testing.assert_array_equal(values, np.where(wins, peak, start))
+    np.testing.assert_array_equal(positions, np.where(wins, arg, len(src)))
+
+
 @pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize("row", [(), (3,), (20,), (150,)])
 def test_a_batch_joins_a_large_out(renumbered, graph, row):
     index, src, start = GRAPHS[graph](EDGES, GROUPS), whole_numbers(EDGES, *row), whole_numbers(GROUPS, *row)
-    total, (peak, arg) = start.copy(), expected_of("max", src, index, GROUPS)
-    np.add.at(total, index, src)
+    np.add.at(total := start.copy(), index, src)
     order = np.argsort(index)
     np.testing.assert_array_equal(so.scatter_sum(src, index, 0, start.copy()), total)
     np.testing.assert_array_equal(so.scatter_sum(src, so.Groups(index, GROUPS), 0, start.copy()), total)
     np.testing.assert_array_equal(so.segment_coo(src[order], index[order], start.copy()), total)
-    values, positions = so.scatter_max(src, index, 0, start.copy())
-    wins = (arg < EDGES) & (peak > start)
-    np.testing.assert_array_equal(values, np.where(wins, peak, start))
-    np.testing.assert_array_equal(positions, np.where(wins, arg, EDGES))
+    assert_joined_maximum(*so.scatter_max(src, index, 0, start.copy()), src, index, start)
     assert len(renumbered) == 4
 
 
@@ -52,11 +55,8 @@ def test_an_index_for_each_batch(renumbered, row):
     start = whole_numbers(2, GROUPS, *row)
     np.add.at(total := start.copy(), (np.arange(2)[:, None], index), src)
     np.testing.assert_array_equal(so.scatter_sum(src, index, 1, start.copy()), total)
-    for batch, (values, positions) in enumerate(zip(*so.scatter_max(src, index, 1, start.copy()), strict=True)):
-        peak, arg = expected_of("max", src[batch], index[batch], GROUPS)
-        wins = (arg < 1000) & (peak > start[batch])
-        np.testing.assert_array_equal(values, np.where(wins, peak, start[batch]))
-        np.testing.assert_array_equal(positions, np.where(wins, arg, 1000))
+    for batch in zip(*so.scatter_max(src, index, 1, start.copy()), src, index, start, strict=True):
+        assert_joined_maximum(*batch)
     assert len(renumbered) == 2
 
 

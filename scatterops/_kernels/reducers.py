@@ -146,7 +146,7 @@ class ExtremeWithArg(Extreme):
 
     def step(self, state: State, value: Value, edge: Value) -> State:
         replace = self.beats(value, state[0]) | (state[1] < 0)
-        # On x86 a choice between two lone floats is a branch, but their maximum is not.
+        # On x86 a choice between two lone floats is a branch, but their maximum is not. `choose` is slower here.
         (best,) = super().merge(state, (value,)) if value.lanes == 1 else (select(replace, value, state[0]),)
         return best, select(replace, edge.to(state[1].kind), state[1])
 

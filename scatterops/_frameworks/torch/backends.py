@@ -66,7 +66,7 @@ class _Differentiating(TorchCalculus):
 
 def _can_write_first(out: Array, tensors: Sequence[Array]) -> bool:
     """Whether `out` may be written before torch has recorded that."""
-    may_be_refused = out._base is not None or (out.is_leaf and out.requires_grad) or internals.is_lazy_zero(out)
+    may_be_refused = internals.is_view(out) or (out.is_leaf and out.requires_grad) or internals.is_lazy_zero(out)
     cannot_be_saved = torch.is_inference_mode_enabled() or any(t.is_inference() for t in tensors if t is not None)
     # A hook may stop the call in between, as that of a checkpoint does.
     return not (may_be_refused or cannot_be_saved or internals.may_hook_saved_tensors())

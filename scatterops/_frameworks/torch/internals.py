@@ -108,6 +108,10 @@ def has_tensors(storage: torch.UntypedStorage) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 1
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def is_lazy_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 

@@ -1,6 +1,6 @@
 """Writes the output of a large call around the cache. An ordinary store first reads its line from memory.
 
-Such a call would push its own output out of the cache anyway. One kernel serves every size, so it decides for itself.
+Such a call would push its own output out of the cache anyway. One kernel has both ways, and serves every size.
 """
 
 from __future__ import annotations
