@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu import replay
+from scatterops._kernels.cpu import launching, replay
 
 from .libraries import LIBRARIES, require
 
@@ -47,7 +47,8 @@ def tune(monkeypatch):
     """Sets the tuning whatever the processor is. Plans that were made before are out of reach meanwhile."""
 
     def use(tuning):
-        monkeypatch.setattr(host, "tuning", lambda: tuning)
+        for module in (host, launching):
+            monkeypatch.setattr(module, "tuning", lambda: tuning)
         monkeypatch.setattr(replay, "_plans_for", functools.cache(replay._plans_for.__wrapped__))
 
     return use

@@ -9,7 +9,7 @@ import pytest
 import scatterops as so
 from scatterops._frameworks.numpy import aligned_bytes
 from scatterops._kernels import cache
-from scatterops._kernels.cpu import compiler, device, pages
+from scatterops._kernels.cpu import compiler, launching, pages
 from scatterops._kernels.cpu.target import HostTarget
 from scatterops._kernels.cpu.tuning import ZEN3
 from scatterops._kernels.values import constant
@@ -114,8 +114,8 @@ def test_a_replayed_call_asks_about_its_own_pages(monkeypatch, writes_zeros):
 
 def test_the_stores_survive_optimisation(monkeypatch, tune):
     """A row of one 16-byte vector has the same store in both branches."""
-    kernels, compiled = [], device.compiled
-    monkeypatch.setattr(device, "compiled", lambda *key: kernels.append(key) or compiled(*key))
+    kernels, compiled = [], launching.compiled
+    monkeypatch.setattr(launching, "compiled", lambda *key: kernels.append(key) or compiled(*key))
     tune(ALWAYS)
     for width in (4, 64):
         src = np.ones((20, width), np.float32)

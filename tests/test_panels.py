@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import device, locality, panels
+from scatterops._kernels.cpu import locality, panels
 from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE
 
 from .graphs import GRAPHS
@@ -99,9 +99,9 @@ def test_winners_share_the_panels_of_their_gradient(assert_same_bits, is_sorted,
 
 
 @pytest.mark.parametrize(("tuning", "reads", "panelled_calls"), [(DEFAULT, 10, 2), (SKYLAKE, 10, 1), (SKYLAKE, 16, 2)])
-def test_skylake_copies_winners_only_for_many_reads(monkeypatch, assert_same_bits, tuning, reads, panelled_calls):
+def test_skylake_copies_winners_only_for_many_reads(tune, assert_same_bits, tuning, reads, panelled_calls):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr(device, "tuning", lambda: tuning)
+    tune(tuning)
     graph = so.Graph(torch.from_numpy(np.random.default_rng(0).integers(0, SOURCES, (2, reads * SOURCES))), SOURCES)
     x = torch.from_numpy(numbers(SOURCES, 130)).requires_grad_()
 

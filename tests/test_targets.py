@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from scatterops._kernels.cpu import compiler, device, tiling
+from scatterops._kernels.cpu import compiler, launching, tiling
 
 from .specialisations import call_every_kernel, launches_on_cuda, stop_replaying
 
@@ -21,8 +21,8 @@ from .specialisations import call_every_kernel, launches_on_cuda, stop_replaying
     ],
 )
 def test_the_cpu_kernels_build_for(monkeypatch, triple, cpu, features, instruction):
-    launches, compiled = set(), device.compiled
-    monkeypatch.setattr(device, "compiled", lambda *key: (launches.add(key), compiled(*key))[1])
+    launches, compiled = set(), launching.compiled
+    monkeypatch.setattr(launching, "compiled", lambda *key: (launches.add(key), compiled(*key))[1])
     monkeypatch.setattr(tiling, "vector_bytes", lambda: 64 if "avx512" in features else 32)
     stop_replaying(monkeypatch)
     call_every_kernel()

@@ -5,7 +5,7 @@ import pytest
 
 import scatterops as so
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu import sorting
+from scatterops._kernels.cpu import sorting, threads
 from scatterops._kernels.cpu.braid import STRANDS, Braiding
 from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3
 
@@ -148,7 +148,7 @@ def test_a_stream_that_is_long_enough_to_braid(monkeypatch, tune):
     tune(ZEN3)
     strands = []
     monkeypatch.setattr(host, "Braiding", lambda *fields: strands.append(fields[0]) or Braiding(*fields))
-    monkeypatch.setattr(host.threads, "thread_count", lambda: 2)
+    monkeypatch.setattr(threads, "thread_count", lambda: 2)
     index, src = np.sort(GRAPHS["power_law"](140_000, NODES)), features((140_000, 64))
     total, _ = expected_of("sum", src, index, NODES)
     for _ in range(3):  # The third is replayed.

@@ -13,7 +13,7 @@ import scatterops as so
 
 from .._frameworks.base import cuda_module
 from .._kernels.cpu import threads
-from .._kernels.cpu.device import ITEMS_FOR_A_THREAD
+from .._kernels.cpu.launching import ITEMS_FOR_A_THREAD
 from . import libraries
 from .libraries import Library
 from .report import show

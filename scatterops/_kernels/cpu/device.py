@@ -1,20 +1,10 @@
-"""Plans and launches the CPU's kernels."""
+"""Chooses the CPU's kernels for each step of a call, and lays out their work."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
-
-from ..arguments import pack
-from ..buffers import Buffer
-from ..device import Device, Kernel
 from ..edgewise import Mapping
-from ..faults import raise_fault
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows
 from ..merge_path import Chunks
@@ -30,29 +20,24 @@ from . import (
     bypassing,
     dots,
     occupancy,
-    pages,
     panels,
     reordering,
     slicing,
     sorting,
     strips,
-    threads,
     tiling,
     unsorted,
 )
 from .braid import STRANDS, Braiding
-from .compiler import Compiled, compiled, tuning
+from .compiler import tuning
 from .filling import is_contiguous
+from .launching import ITEMS_FOR_A_THREAD, WORTH_THREADS, Launcher
 from .locality import LARGE
 from .segments import reduce_segments
 from .slicing import NARROW, NARROW_REDUCERS
-from .target import FIRST_ARGUMENT, ZEROED_WORDS
 from .tuning import BEYOND_CACHE
 from .winners import write_to_winners
 
-ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
-WORTH_THREADS = 2 * ITEMS_FOR_A_THREAD
-CLAIMS_FOR_A_THREAD = 3
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
 ROWS_FOR_A_THREAD = 2 * SHORTEST_CHUNK
@@ -61,19 +46,6 @@ BRAIDED_ROW, BRAIDS_FOR_A_THREAD = 96, 16  # the fewest bytes in a row, and the 
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
 SPLIT_WIDTH = 2  # Wider rows cost more to read three times than to sort.
 SPLIT_TO_SAVE_A_SORT, SPLIT_TO_FILL_LANES = 1 << 12, 1 << 16  # the fewest edges that repay the added launches
-SMALL_SCRATCH = 4096
-_Block = ctypes.c_char * SMALL_SCRATCH
-
-
-@functools.cache
-def job_layout(arguments: int) -> tuple[Any, Callable[..., None]]:
-    words = FIRST_ARGUMENT + arguments
-    return ctypes.c_int64 * words, struct.Struct(f"{words - ZEROED_WORDS}q").pack_into
-
-
-def job_header(claims: int) -> tuple[int, int, int]:
-    """Where to write in a job, and the words that come before a kernel's arguments."""
-    return 8 * ZEROED_WORDS, threads.YIELD_ADDRESS, claims
 
 
 def _is_float_stream(reduction: Reduction, segments: Segments) -> bool:
@@ -111,46 +83,7 @@ def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:
     return -(-items // length), length
 
 
-class HostDevice(Device):
-    free = room = 0  # what is left of the last small block of scratch
-
-    def thread_count(self) -> int:
-        return threads.thread_count()
-
-    def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
-        words: list[int] = []
-        self.start(compiled(kernel, pack(arguments, words), tuning()), items, words)
-
-    def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
-        job_type, write = job_layout(len(words))
-        if items >= WORTH_THREADS and (count := self.thread_count()) > 1:
-            # libgomp replaces its threads when the size of the team changes, so it is all of them or one.
-            job = job_type()
-            write(job, *job_header(count * CLAIMS_FOR_A_THREAD), *words)
-            threads.run(kernel, job, count, self.held)
-            if not job[0]:
-                return
-            # One thread alone finds the first fault, so that the message is the same on every run.
-        job = job_type()
-        write(job, *job_header(1), *words)
-        kernel.call(job)
-        if job[0]:
-            raise_fault(job)
-
-    def launch_teams(self, kernel: Kernel, items: int, *arguments: Any) -> None:
-        self.launch(kernel, items * ITEMS_FOR_A_THREAD // 8, *arguments)
-
-    def scratch(self, size: int) -> int:
-        if size > self.room:
-            if size > SMALL_SCRATCH:
-                return super().scratch(size)
-            block = _Block()
-            self.held.append(block)
-            self.free, self.room = ctypes.addressof(block), SMALL_SCRATCH
-        address, taken = self.free, size + 15 & -16
-        self.free, self.room = address + taken, self.room - taken
-        return address
-
+class HostDevice(Launcher):
     def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
         return tiling.plain(extent, work, cost, most_lanes)
 
@@ -214,9 +147,6 @@ class HostDevice(Device):
         if reordering.is_worthwhile(reduction, segments, extent, nodes):
             reduction, segments = reordering.with_weights_in_order(self, reduction, segments, extent)
         self.reduce(reduction, segments, extent, check=False)
-
-    def is_present(self, address: int) -> int:
-        return int(pages.is_present(address))
 
     def map_tiled(self, mapping: Mapping, extent: Extent, tile: Tile) -> None:
         if abreast.edges_abreast(mapping, tile) > 1:
@@ -298,12 +228,3 @@ class HostDevice(Device):
         counting = sorting.Counting(edges, groups, slices, cursors, self.column(slices, I64))
         arguments = keys, offsets, order, counting, partition, check
         self.launch(sorting.counting_sort, edges if slices > 1 else 0, *arguments)
-
-    def largest(self, index: Buffer) -> int:
-        return int(index.as_numpy().max())
-
-    def to_host(self, buffer: Buffer) -> np.ndarray:
-        return buffer.as_numpy()
-
-    def from_host(self, bits: np.ndarray, out: Buffer) -> None:
-        out.as_numpy()[...] = bits

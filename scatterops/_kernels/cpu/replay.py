@@ -14,7 +14,8 @@ from ..device import Operation
 from ..faults import raise_fault
 from ..unknowns import Script
 from .compiler import Compiled
-from .device import WORTH_THREADS, HostDevice, job_header, job_layout
+from .device import HostDevice
+from .launching import WORTH_THREADS, job_header, job_layout
 from .locality import LARGE
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.

@@ -1,0 +1,89 @@
+"""Starts a kernel on one of the CPU's threads or on all, and gives it memory."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arguments import pack
+from ..buffers import Buffer
+from ..device import Device, Kernel
+from ..faults import raise_fault
+from . import pages, threads
+from .compiler import Compiled, compiled, tuning
+from .target import FIRST_ARGUMENT, ZEROED_WORDS
+
+ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
+WORTH_THREADS = 2 * ITEMS_FOR_A_THREAD
+CLAIMS_FOR_A_THREAD = 3
+SMALL_SCRATCH = 4096
+_Block = ctypes.c_char * SMALL_SCRATCH
+
+
+@functools.cache
+def job_layout(arguments: int) -> tuple[Any, Callable[..., None]]:
+    words = FIRST_ARGUMENT + arguments
+    return ctypes.c_int64 * words, struct.Struct(f"{words - ZEROED_WORDS}q").pack_into
+
+
+def job_header(claims: int) -> tuple[int, int, int]:
+    """Where to write in a job, and the words that come before a kernel's arguments."""
+    return 8 * ZEROED_WORDS, threads.YIELD_ADDRESS, claims
+
+
+class Launcher(Device):
+    free = room = 0  # what is left of the last small block of scratch
+
+    def thread_count(self) -> int:
+        return threads.thread_count()
+
+    def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
+        words: list[int] = []
+        self.start(compiled(kernel, pack(arguments, words), tuning()), items, words)
+
+    def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
+        job_type, write = job_layout(len(words))
+        if items >= WORTH_THREADS and (count := self.thread_count()) > 1:
+            # libgomp replaces its threads when the size of the team changes, so it is all of them or one.
+            job = job_type()
+            write(job, *job_header(count * CLAIMS_FOR_A_THREAD), *words)
+            threads.run(kernel, job, count, self.held)
+            if not job[0]:
+                return
+            # One thread alone finds the first fault, so that the message is the same on every run.
+        job = job_type()
+        write(job, *job_header(1), *words)
+        kernel.call(job)
+        if job[0]:
+            raise_fault(job)
+
+    def launch_teams(self, kernel: Kernel, items: int, *arguments: Any) -> None:
+        self.launch(kernel, items * ITEMS_FOR_A_THREAD // 8, *arguments)
+
+    def scratch(self, size: int) -> int:
+        if size > self.room:
+            if size > SMALL_SCRATCH:
+                return super().scratch(size)
+            block = _Block()
+            self.held.append(block)
+            self.free, self.room = ctypes.addressof(block), SMALL_SCRATCH
+        address, taken = self.free, size + 15 & -16
+        self.free, self.room = address + taken, self.room - taken
+        return address
+
+    def is_present(self, address: int) -> int:
+        return int(pages.is_present(address))
+
+    def largest(self, index: Buffer) -> int:
+        return int(index.as_numpy().max())
+
+    def to_host(self, buffer: Buffer) -> np.ndarray:
+        return buffer.as_numpy()
+
+    def from_host(self, bits: np.ndarray, out: Buffer) -> None:
+        out.as_numpy()[...] = bits
