@@ -49,6 +49,6 @@ def tune(monkeypatch):
     def use(tuning):
         for module in (host, launching):
             monkeypatch.setattr(module, "tuning", lambda: tuning)
-        monkeypatch.setattr(replay, "_plans_for", functools.cache(replay._plans_for.__wrapped__))
+        monkeypatch.setattr(replay, "_plans_for", functools.cache(lambda *kind: []))
 
     return use

@@ -99,9 +99,10 @@ def test_winners_share_the_panels_of_their_gradient(assert_same_bits, is_sorted,
 
 
 @pytest.mark.parametrize(("tuning", "reads", "panelled_calls"), [(DEFAULT, 10, 2), (SKYLAKE, 10, 1), (SKYLAKE, 16, 2)])
-def test_skylake_copies_winners_only_for_many_reads(tune, assert_same_bits, tuning, reads, panelled_calls):
+def test_skylake_copies_winners_only_for_many_reads(monkeypatch, tune, assert_same_bits, tuning, reads, panelled_calls):
     torch = pytest.importorskip("torch")
     tune(tuning)
+    stop_replaying(monkeypatch)
     graph = so.Graph(torch.from_numpy(np.random.default_rng(0).integers(0, SOURCES, (2, reads * SOURCES))), SOURCES)
     x = torch.from_numpy(numbers(SOURCES, 130)).requires_grad_()
 

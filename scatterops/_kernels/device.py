@@ -130,7 +130,7 @@ class Device(abc.ABC):
         """Clears `out` and gives each winning edge its group's bits, and says so, where that beats asking each edge."""
         return False
 
-    def takes_key_rows(self, width: int, reducer: str) -> bool:
+    def takes_key_rows(self, batch: Extent, reducer: str, joins: bool) -> bool:
         """Whether `reduce_unsorted` would take keys of several rows. Otherwise it gets none."""
         return False
 

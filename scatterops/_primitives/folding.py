@@ -28,8 +28,8 @@ CHECKED = "checked"  # the arrays of a `Groups`
 class Folding:
     """Axes `start:stop` become the edges. They are `dim` alone, unless the index varies along other axes too.
 
-    A caller that needs just one plain `reduce`, or the gather that is its transpose, names its `reducer`. Then an
-    index that varies along earlier axes may stay as it is, as `key_rows`.
+    A caller that needs just one plain `reduce`, or the gather that is its transpose, names its `reducer`, and says
+    whether an `out` joins it. Then an index that varies along earlier axes may stay as it is, as `key_rows`.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class Folding:
         size: int,
         *,
         reducer: str = "",
+        joins: bool = False,
     ) -> None:
         self.device, self.kind = device, kind
         self.start, self.stop = dim, dim + 1
@@ -58,7 +59,7 @@ class Folding:
         if index is not None and index.shape == (edges,):
             self.keys = device.table(index)
         elif index is not None:
-            self._take_index(shape, index, dim, size, reducer)
+            self._take_index(shape, index, dim, size, reducer, joins)
         if self.span:
             edges, size = (self.span.outer * length * self.span.inner for length in (edges, size))
         self.extent = Extent(math.prod(shape[: self.start]), edges, size, 1, math.prod(shape[self.stop :]))
@@ -74,10 +75,11 @@ class Folding:
         self.start, self.stop = min(varying), max(varying) + 1
         return array.restride(shape[self.start : self.stop], strides[self.start : self.stop])
 
-    def _take_index(self, shape: Shape, index: Buffer, dim: int, size: int, reducer: str) -> None:
+    def _take_index(self, shape: Shape, index: Buffer, dim: int, size: int, reducer: str, joins: bool) -> None:
         index = self._broadcast(index, shape, dim)
         is_by_rows = self.start < dim == self.stop - 1 and self.kind != SORTED and size and math.prod(shape)
-        if is_by_rows and self.device.takes_key_rows(math.prod(shape[self.stop :]), reducer):
+        batch = Extent(1, shape[dim], size, 1, math.prod(shape[self.stop :]))
+        if is_by_rows and self.device.takes_key_rows(batch, reducer, joins):
             self._take_key_rows(index, dim)
             return
         self.keys = self.device.table(index, 0, len(index.shape))

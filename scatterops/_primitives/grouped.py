@@ -18,7 +18,7 @@ from .summarising import summaries, summarise
 
 GROUPING_ARRAYS = ("index", "indptr", "order")
 GROUPING_OPTIONS = ("str kind", "int dim", "SymInt size")
-SPARSE, FEW_ROWS = 64, 8  # groups for each edge
+FEW_ROWS = 8  # groups for each edge
 Outputs = list[tuple[tuple[Any, ...], str]]
 # The reducer, its number of outputs and the formula of a gradient, other than that of a variance or its root.
 _SLOPES = {"mul": ("mul_slope", 2, "mul_gradient"), "logsumexp": ("softmax", 2, "logsumexp_gradient")}
@@ -41,11 +41,8 @@ def _reduce(
 ) -> None:
     """`start` joins the reduction, and may be the output itself. `winners` picks one edge for each output."""
     src, out = src.as_real(), outs[0].as_real()
-    dim, size, name = rest[4:7]
-    reducer = reducer_for(name, out.format, len(outs) > 1)
-    # Only a flattened index lets a few edges skip the rest of a large `out`.
-    is_sparse = start is not None and size >= SPARSE * src.shape[dim]
-    folding = Folding(device, src.shape, *rest[:6], reducer="" if is_sparse else reducer)
+    reducer = reducer_for(rest[6], out.format, len(outs) > 1)
+    folding = Folding(device, src.shape, *rest[:6], reducer=reducer, joins=start is not None)
     if folding.is_idle(folding.extent.groups):
         return
     result = folding.writable(out)

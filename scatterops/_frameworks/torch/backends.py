@@ -27,7 +27,7 @@ def _check_device(tensor: Array, first: Array, primitive: Primitive, number: int
 
 
 def _check_memory(out: Array, primitive: Primitive, arrays: Sequence[Array]) -> None:
-    """A traced tensor has no memory to compare."""
+    """Comes before the copies of `as_tensor` and `clone`, which hide an overlap. A traced tensor has no memory."""
     if torch.compiler.is_compiling() or internals.is_transforming():
         return
     if all(internals.has_own_memory(array) for array in (out, *arrays) if isinstance(array, torch.Tensor)):

@@ -111,8 +111,9 @@ class HostDevice(Launcher):
         self.launch(write_to_winners, extent.batches * (extent.edges + extent.groups), source, winners, out, extent)
         return True
 
-    def takes_key_rows(self, width: int, reducer: str) -> bool:
-        return width <= NARROW and reducer in NARROW_REDUCERS
+    def takes_key_rows(self, batch: Extent, reducer: str, joins: bool) -> bool:
+        is_narrow = batch.width <= NARROW and reducer in NARROW_REDUCERS
+        return is_narrow and not (joins and occupancy.repays_flattening(batch))
 
     def ignores_order(self, reduction: Reduction, extent: Extent) -> bool:
         return slicing.suits_few_groups(reduction, extent, has_order=True)

@@ -19,6 +19,7 @@ from .target import host
 
 FEWEST_GROUPS = 1 << 14
 CACHED_EDGES, MOST_EDGES = 1 << 18, 1 << 30  # A slot has 32 bits.
+GROUPS_FOR_A_COLUMN = 32  # for each edge, where a row is one number
 SLOTS_FOR_AN_EDGE = 2
 TOGETHER = 8
 GOLDEN = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
@@ -36,8 +37,13 @@ def leaves_empty_groups(reduction: Reduction) -> bool:
 
 def _groups_to_repay_an_edge(reduction: Reduction, extent: Extent) -> int:
     """Numbering takes one thread about 10 ns an edge, and more once its table leaves the cache."""
-    groups = 32 if extent.width == 1 else 8 if reduction.joins else 16
+    groups = GROUPS_FOR_A_COLUMN if extent.width == 1 else 8 if reduction.joins else 16
     return groups * (1 if extent.edges <= CACHED_EDGES else 2)
+
+
+def repays_flattening(batch: Extent) -> bool:
+    """Only one index for all the batches can be renumbered. So it must be sparse enough for any `is_worthwhile`."""
+    return batch.groups >= batch.edges * 2 * GROUPS_FOR_A_COLUMN
 
 
 def is_worthwhile(reduction: Reduction, extent: Extent) -> bool:
@@ -45,7 +51,7 @@ def is_worthwhile(reduction: Reduction, extent: Extent) -> bool:
     if extent.groups < FEWEST_GROUPS or reduction.reducer not in NARROW_REDUCERS or extent.edges > MOST_EDGES:
         return False
     is_plain_sum = reduction.reducer == "sum" and reduction.outputs[0].format == reduction.message.work
-    is_own_table = is_plain_sum and extent.width in (1, 2, 4, 8)
+    is_own_table = is_plain_sum and extent.width in (1, 2, 4, 8)  # Asking the tile would give each CPU its own bits.
     return (
         extent.groups >= extent.edges * _groups_to_repay_an_edge(reduction, extent)
         and (reduction.joins or not (extent.width > NARROW or is_own_table))
