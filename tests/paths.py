@@ -1,5 +1,8 @@
 """For tests that hold one of the CPU's paths against another."""
 
+import ctypes
+import mmap
+
 import numpy as np
 
 
@@ -16,3 +19,17 @@ def calls_to(monkeypatch, module, name):
     calls, function = [], getattr(module, name)
     monkeypatch.setattr(module, name, lambda *call, **named: calls.append(call) or function(*call, **named))
     return calls
+
+
+def between_guard_pages(array, at_end):
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        assert (
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0)
+            == 0
+        )
+    first = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+    view = memory[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
+    view[...] = array
+    return view

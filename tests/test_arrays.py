@@ -1,8 +1,6 @@
 """Arrays as users hold them are read in place, and give the same results as clean ones."""
 
-import ctypes
 import gc
-import mmap
 import sys
 import tracemalloc
 import weakref
@@ -13,11 +11,10 @@ import pytest
 import scatterops as so
 from scatterops._kernels import arguments
 from scatterops._kernels.cpu.device import HostDevice
-from scatterops._kernels.device import Device
 
 from .graphs import offsets_of, power_law
 from .libraries import BFLOAT16, LIBRARIES, Stranger, require
-from .paths import calls_to, numbers
+from .paths import between_guard_pages
 from .processes import run_python
 from .specialisations import stop_replaying
 
@@ -116,20 +113,6 @@ def test_memory_maps(tmp_path):
     )
     so.scatter_sum(src, index, 0, out).flush()
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), 2 * TOTAL)
-
-
-def between_guard_pages(array, at_end):
-    pages = -(-array.nbytes // mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages + 1):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0)
-            == 0
-        )
-    first = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
-    view = memory[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
-    view[...] = array
-    return view
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
@@ -281,14 +264,3 @@ def test_a_tensor_subclass():
     assert type(so.Groups(index).__getstate__()["device"]) is torch.Tensor
     with pytest.raises(ValueError, match="out overlaps src"):
         so.scatter_sum(src, index, 0, src[:10])
-
-
-@pytest.mark.parametrize("layout", [np.s_[:, :], np.s_[::-1, ::2]])
-def test_a_few_rows_of_a_transposed_matrix_need_no_copy_of_it(device, monkeypatch, layout):
-    base, index = numbers(12, 400), np.array([399, 0, 7, 7, 250])
-    view, copies = base.T[layout], calls_to(monkeypatch, Device, "contiguous")
-    stop_replaying(monkeypatch)
-    held = device.view(base, view)
-    for keys in (device.make(index), so.Groups(device.make(index), 400)):
-        np.testing.assert_array_equal(device.read(so.gather(held, keys, 0)), view[index])
-    assert not copies

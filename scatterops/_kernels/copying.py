@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .buffers import Buffer
 from .tables import Table
 from .target import Extent, Tile, target
+from .values import Value
 
 
 class Axis(NamedTuple):
@@ -27,15 +28,20 @@ def merge_axes(source: Buffer, out: Buffer) -> list[Axis]:
     return axes
 
 
+def addresses_at(number: Value, axes: list[Axis], source: Value, out: Value) -> tuple[Value, Value]:
+    """Of the position with this number, where the last axis counts fastest."""
+    for depth, axis in reversed(list(enumerate(axes))):
+        number, position = divmod(number, axis.size) if depth else (number, number)
+        source, out = source + position * axis.source_stride, out + position * axis.out_stride
+    return source, out
+
+
 def copy_strided(
     source: Table, out: Table, outer: list[Axis], inner: Axis, extent: Extent, tile: Tile, repeats: bool
 ) -> None:
     """`repeats` says that the source has one item for the whole inner axis."""
     for number, row in target().rows(extent.edges, extent, tile):
-        source_row, out_row, rest = source.address, out.address, number
-        for depth, axis in reversed(list(enumerate(outer))):
-            rest, position = divmod(rest, axis.size) if depth else (rest, rest)
-            source_row, out_row = source_row + position * axis.source_stride, out_row + position * axis.out_stride
+        source_row, out_row = addresses_at(number, outer, source.address, out.address)
         for place in row.places():
             value = target().load(
                 source_row + place.column * inner.source_stride, out.format, 1 if repeats else tile.lanes

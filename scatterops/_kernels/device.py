@@ -182,12 +182,16 @@ class Device(abc.ABC):
         is_aligned = self.is_aligned(source) and self.is_aligned(out)
         item = ITEM_SIZE[out.as_real().format] if is_aligned else 1
         kind = f"uint{8 * item}"
-        outer = merge_axes(source.split_items(kind), out.split_items(kind))
-        inner = outer.pop() if len(outer) > 1 else Axis(1, item, item)
+        axes = merge_axes(source.split_items(kind), out.split_items(kind))
+        self.copy_along(axes, source.address, out.address, kind)
+
+    def copy_along(self, axes: list[Axis], source: int, out: int, kind: str) -> None:
+        item = ITEM_SIZE[kind]
+        *outer, inner = axes if len(axes) > 1 else [*axes, Axis(1, item, item)]
         extent = Extent(1, math.prod(axis.size for axis in outer), 0, 1, inner.size)
         # Vectors need adjacent items, and whatever alignment all the other strides leave.
         strides = math.gcd(*(stride for axis in outer for stride in axis[1:]))
-        tables = [Table(buffer.address, 0, strides, kind) for buffer in (source, out)]
+        tables = [Table(address, 0, strides, kind) for address in (source, out)]
         is_dense = inner.out_stride == item and inner.source_stride in (0, item)
         tile = self.tile(extent, tables, kind, cost=32, most_lanes=16 if is_dense else 1)
         arguments = *tables, outer, inner, extent, tile, inner.source_stride == 0

@@ -76,6 +76,9 @@ class Unknown:
     def __neg__(self) -> Unknown:
         return 0 - self
 
+    def __abs__(self) -> Unknown:
+        return -self if self < 0 else self
+
     def __bool__(self) -> bool:
         return self != 0
 

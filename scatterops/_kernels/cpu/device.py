@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..copying import Axis
 from ..edgewise import Mapping
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows
@@ -26,6 +27,7 @@ from . import (
     sorting,
     strips,
     tiling,
+    transposing,
     unsorted,
 )
 from .braid import STRANDS, Braiding
@@ -89,6 +91,12 @@ class HostDevice(Launcher):
 
     def tile_for_edges(self, message: Message, out: Table, extent: Extent, cost: int) -> Tile:
         return tiling.for_edges(message, out, extent, cost)
+
+    def copy_along(self, axes: list[Axis], source: int, out: int, kind: str) -> None:
+        if plane := transposing.plane_of(axes, ITEM_SIZE[kind]):
+            transposing.copy(self, Table(source, 0, 0, kind), Table(out, 0, 0, kind), plane)
+        else:
+            super().copy_along(axes, source, out, kind)
 
     def divides_by_group(self, extent: Extent, format: str) -> bool:
         return extent.width <= NARROW or (ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges)
