@@ -10,8 +10,9 @@ import scatterops as so
 from scatterops._kernels.cpu import transposing
 from scatterops._kernels.device import Device
 
-from .libraries import BFLOAT16
-from .paths import between_guard_pages, calls_to, numbers
+from .graphs import offsets_of, power_law
+from .libraries import BFLOAT16, E4M3
+from .paths import between_guard_pages, bits_of, calls_to, numbers
 from .specialisations import stop_replaying
 
 
@@ -63,4 +64,57 @@ def test_a_few_rows_of_a_transposed_matrix_need_no_copy_of_it(device, copies, la
     held = device.view(base, view := base.T[layout])
     for keys in (device.make(index), so.Groups(device.make(index), 400)):
         np.testing.assert_array_equal(device.read(so.gather(held, keys, 0)), view[index])
+    assert not copies
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16, E4M3])
+@pytest.mark.parametrize(("edges", "is_sorted"), [(0, False), (1, False), (50, False), (50, True)])
+def test_a_few_edges_need_no_copy_of_transposed_features(device, copies, dtype, edges, is_sorted):
+    if not device.holds(dtype):
+        pytest.skip("the library has no such type")
+    base, ends = numbers(20, 400).astype(dtype), np.random.default_rng(0).integers(0, 400, (2, edges)) // [[1], [40]]
+    graph = so.Graph(device.make(ends[:, np.argsort(ends[1])] if is_sorted else ends), 400)
+    weights = [None, device.make(numbers(edges)), device.make(numbers(edges, 20))]
+
+    def results(x):
+        found = [so.propagate(x, graph, weight, reduce) for weight in weights for reduce in ("sum", "mean", "max")]
+        found += [] if dtype == E4M3 else [so.edge_dot(x, x, graph)]
+        return bits_of(map(device.read, found))
+
+    assert results(device.view(base, base.T)) == results(device.make(base.T.copy()))
+    assert not copies
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_gradients_over_a_few_edges_of_transposed_features(reduce):
+    torch = pytest.importorskip("torch")
+    graph = so.Graph(torch.from_numpy(np.random.default_rng(0).integers(0, 20, (2, 50)) * 20), 400)
+    weight = torch.from_numpy(numbers(50)).requires_grad_()
+
+    def gradients(x, upstream):
+        result = so.propagate(x.requires_grad_(), graph, weight, reduce)
+        return bits_of(gradient.numpy() for gradient in torch.autograd.grad(result, (x, weight), upstream))
+
+    x, upstream = torch.from_numpy(numbers(2, 20, 400)).transpose(1, 2)
+    assert gradients(x.contiguous(), upstream.contiguous()) == gradients(x, upstream)
+
+
+@pytest.mark.parametrize(("edges", "copied"), [(20_000, 7), (2000, 0)])
+def test_interleaved_batches_are_separated_once_they_leave_the_cache(turned, edges, copied):
+    index = power_law(edges, 300)
+    indptr = offsets_of(index, 300)[None]
+
+    def results(src):
+        found = [so.scatter(src, index, reduce=reduce) for reduce in ("sum", "max")]
+        found += [so.scatter_std(src, index), so.scatter_softmax(src, index), so.scatter_median(src, index)]
+        return bits_of([*found, so.segment_csr(src, indptr), so.gather(src, np.arange(edges)[::-1], 1)])
+
+    src = numbers(edges, 32).T
+    assert results(src) == results(src.copy())
+    assert len(turned) == copied
+
+
+def test_a_few_columns_of_interleaved_batches_are_read_in_place(copies):
+    src, index = numbers(20_000, 32).T, np.array([19_999, 0, 7])
+    np.testing.assert_array_equal(so.gather(src, index, 1), src[:, index])
     assert not copies

@@ -118,6 +118,10 @@ class Device(abc.ABC):
     def is_aligned(self, buffer: Buffer) -> bool:
         return True
 
+    def separates_batches(self, table: Table, rows: int, extent: Extent) -> bool:
+        """Whether they are so interleaved in memory that a contiguous copy repays itself."""
+        return False
+
     def divides_by_group(self, extent: Extent, format: str) -> bool:
         """Whether a mean's gradient is worth a pass over the groups, to save each edge a division and a rounding."""
         return False

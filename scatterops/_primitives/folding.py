@@ -140,6 +140,13 @@ class Folding:
     def table(self, buffer: Buffer, role: str = EDGE) -> Table:
         return self.device.table(buffer, self.start, self.stop, role)
 
+    def operand(self, buffer: Buffer, role: str = EDGE) -> Table:
+        """A table that is only read, and so may be a copy in a faster layout."""
+        table, rows = self.table(buffer, role), self.extent.edges if role == EDGE else self.extent.groups
+        if buffer.steps is not None and self.device.separates_batches(table, rows, self.extent):
+            return self.table(self.device.contiguous(buffer), role)
+        return table
+
     def writable(self, out: Buffer) -> Buffer:
         """`out`, or if a kernel cannot write its layout, a buffer to copy from afterwards."""
         fits = out.steps is None or out.fold(self.start, self.stop)

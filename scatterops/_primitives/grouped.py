@@ -48,7 +48,7 @@ def _reduce(
     result = folding.writable(out)
     if start is not None and start.address != result.address:
         device.copy(start.as_real(), result)
-    message = Message("product", work_kind(out.format), [folding.table(src)], folding.winners(winners))
+    message = Message("product", work_kind(out.format), [folding.operand(src)], folding.winners(winners))
     tables = [folding.table(result), *map(folding.positions, outs[1:])]
     summarise(folding, message, reducer, tables, joins=start is not None)
     if len(outs) > 1:
@@ -62,23 +62,23 @@ def _gather_outputs(src: Spec, *rest: Any) -> Outputs:
     return [(resized(src.shape, dim, length), format)]
 
 
-def _is_read_by_columns(src: Buffer, out: Buffer, index: Buffer | None, dim: int) -> bool:
+def is_read_by_columns(src: Buffer, rows: int) -> bool:
     """A matrix whose features lie apart is not worth copying for a few of its rows. Each column is then a batch."""
-    is_by_rows = len(src.shape) == 2 and dim == 0 and index is not None and len(index.shape) == 1
-    return is_by_rows and src.fold() is None and src.shape[0] >= FEW_ROWS * out.shape[0]
+    return src.steps is not None and len(src.shape) == 2 and src.fold() is None and src.shape[0] >= FEW_ROWS * rows
 
 
 def _gather(device: Device, outs: list[Buffer], src: Buffer, winners: Buffer | None, *rest: Any) -> None:
     """The transpose of a sum, or with `averaged` of a mean."""
     src, out = src.as_real(), outs[0].as_real()
     index, indptr, order, kind, dim, size, _, averaged = rest[:8]
-    if winners is None and _is_read_by_columns(src, out, index, dim):
+    takes_whole_rows = winners is None and dim == 0 and index is not None and len(index.shape) == 1
+    if takes_whole_rows and is_read_by_columns(src, out.shape[0]):
         src, out, dim = src.transposed(), out.transposed(), 1
     folding = Folding(device, out.shape, index, indptr, order, kind, dim, size, reducer="mean" if averaged else "sum")
     if folding.is_idle(folding.extent.edges):
         return
     result = folding.writable(out)
-    source, table, chosen = folding.table(src, GROUP), folding.table(result), folding.winners(winners)
+    source, table, chosen = folding.operand(src, GROUP), folding.table(result), folding.winners(winners)
     if averaged:
         message = Message("quotient", work_kind(promote(src.format, out.format)), [source, folding.counts()], chosen)
         if chosen is None and device.divides_by_group(folding.extent, out.format):
@@ -101,7 +101,7 @@ def _softmax(device: Device, outs: list[Buffer], src: Buffer, *rest: Any) -> Non
     folding, formula = Folding(device, src.shape, *rest[:6]), rest[6]
     if folding.is_idle(folding.extent.edges):
         return
-    work, source = work_kind(src.format), folding.table(src)
+    work, source = work_kind(src.format), folding.operand(src)
     normalisers = summaries(folding, Message("product", work, [source]), formula, count=2)
     absent = 0.0 if formula == "softmax" else -math.inf
     folding.map_edges(Message(formula, work, [source, *normalisers]), folding.table(outs[0]), absent)
@@ -111,7 +111,7 @@ def _softmax_gradient(device: Device, outs: list[Buffer], result: Buffer, gradie
     folding, formula = Folding(device, result.shape, *rest[:6]), rest[6]
     if folding.is_idle(folding.extent.edges):
         return
-    work, operands = work_kind(result.format), [folding.table(result), folding.table(gradient)]
+    work, operands = work_kind(result.format), [folding.operand(result), folding.operand(gradient)]
     totals = summaries(folding, Message("product", work, operands if formula == "softmax" else operands[1:]), "sum")
     folding.map_edges(Message(f"{formula}_gradient", work, operands + totals), folding.table(outs[0]))
 
@@ -122,9 +122,9 @@ def _reduce_gradient(device: Device, outs: list[Buffer], src: Buffer, gradient: 
     if folding.is_idle(folding.extent.edges):
         return
     reducer, fields, formula = _SLOPES.get(reduce, (f"{reduce}_slope", 3, "spread_gradient"))
-    work, source = work_kind(src.format), folding.table(src)
+    work, source = work_kind(src.format), folding.operand(src)
     slopes = summaries(folding, Message("product", work, [source]), reducer, fields)
-    operands = [source, folding.table(gradient, GROUP), *slopes]
+    operands = [source, folding.operand(gradient, GROUP), *slopes]
     folding.map_edges(Message(formula, work, operands), folding.table(outs[0]))
 
 
@@ -144,7 +144,7 @@ def _quantile(device: Device, outs: list[Buffer], src: Buffer, *rest: Any) -> No
     tables = [folding.table(outs[0]), *neighbours, *map(folding.table, outs[3:])]
     (q_bits,) = struct.unpack("q", struct.pack("d", q))
     job = selection.Quantile(
-        folding.table(src), folding.checked_segments(), tables, q_bits, position_format(extent.edges)
+        folding.operand(src), folding.checked_segments(), tables, q_bits, position_format(extent.edges)
     )
     tile = device.tile(extent, [job.source, *tables], work_kind(src.format), cost=32, most_lanes=8)._replace(vectors=0)
     device.launch_rows(selection.select_in_short_groups, extent.groups, extent, tile, job, extent, tile)

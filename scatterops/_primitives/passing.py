@@ -1,4 +1,4 @@
-"""Primitives over a graph's checked edges. Neither holds edges x features."""
+"""Primitives over a graph's checked edges. Neither holds edges x features, except in place of a larger copy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from .._kernels.reductions import Reduction, Segments
 from .._kernels.tables import EDGE, FEATURE, GROUP, HEAD, ROW, SOURCE, Table
 from .._kernels.target import Extent
 from .._kernels.values import F32, F64
-from .grouped import Outputs, reducer_for
+from .folding import CHECKED
+from .grouped import GATHER, Outputs, is_read_by_columns, reducer_for
 from .indices import SORT
 from .primitive import Primitive, Spec
 
@@ -47,6 +48,16 @@ def _winners(device: Device, winners: Buffer | None, at_source: bool) -> Table |
     return None if winners is None else device.table(winners, role=SOURCE if at_source else GROUP)
 
 
+def _rows(device: Device, x: Buffer, ends: Buffer, role: str) -> Table:
+    """The features of one end of the edges. Where gathering them copies far less, they have a row for each edge."""
+    (edges,) = ends.shape
+    if not is_read_by_columns(x, edges):
+        return device.table(x, role=role)
+    rows = device.empty((edges, *x.shape[1:]), x.format)
+    GATHER.run(device, [rows], x, None, ends, None, None, CHECKED, 0, x.shape[0], edges, False, x.format)
+    return device.table(rows)
+
+
 def _propagate_outputs(x: Spec, *rest: Any) -> Outputs:
     size, _, format, arg_format, _ = rest[-5:]
     return [((size, *x.shape[1:]), name) for name in (format, arg_format) if name]
@@ -69,7 +80,7 @@ def _propagate(
     if not outs[0].size:
         return
     heads, width, per = _split_row(x.shape, 1 if weight is None else axes_of_weight(weight.shape))
-    operands = [device.table(x, role=SOURCE)]
+    operands = [_rows(device, x, sources, SOURCE)]
     if weight is not None:
         operands.append(device.table(weight, per=ROW if math.prod(weight.shape[1:]) == 1 else per))
     if scale is not None:
@@ -81,7 +92,10 @@ def _propagate(
     segments = _segments(device, sources, targets, rest[2:5], size)
     if not (arg_format or winners or any(table.role == EDGE for table in operands)):
         segments = segments._replace(order=None)  # Nothing asks which edge this is.
-    device.reduce_sources(reduction, segments, extent, x.shape[0])
+    if operands[0].role == EDGE:
+        device.reduce(reduction, segments, extent, check=False)
+    else:
+        device.reduce_sources(reduction, segments, extent, x.shape[0])
 
 
 def _edge_dot_outputs(x_source: Spec, x_target: Spec, winners: Any, sources: Spec, *rest: Any) -> Outputs:
@@ -98,7 +112,7 @@ def _edge_dot(
     if not outs[0].size:
         return
     heads, width, per = _split_row(x_source.shape, axes)
-    operands = [device.table(x_source, role=SOURCE), device.table(x_target, role=GROUP)]
+    operands = [_rows(device, x_source, sources, SOURCE), _rows(device, x_target, targets, GROUP)]
     work = _work(format, x_source, x_target)
     message = Message(
         "product",
@@ -107,9 +121,12 @@ def _edge_dot(
         _winners(device, winners, winners_at_source),
     )
     extent = Extent(1, sources.shape[0], x_target.shape[0], heads, width)
-    by_target = rest[2] and _segments(device, sources, targets, rest[2:5], extent.groups)
     mapping = Mapping(message, device.table(outs[0], per=per), device.table(targets), device.table(sources))
-    device.map_graph(mapping, extent, by_target, x_source.shape[0])
+    if any(table.role == EDGE for table in operands):
+        device.map_edges(mapping, extent)
+    else:
+        by_target = rest[2] and _segments(device, sources, targets, rest[2:5], extent.groups)
+        device.map_graph(mapping, extent, by_target, x_source.shape[0])
 
 
 PROPAGATE = Primitive(

@@ -11,12 +11,13 @@ from ..copying import Axis, addresses_at
 from ..device import Device
 from ..formats import ITEM_SIZE
 from ..tables import Table
-from ..target import Tile
+from ..target import Extent, Tile
 from ..values import Value, concatenate, minimum
 from .target import host
 
 VECTOR_BYTES = 16  # x86 shuffles a longer one in parts of this size.
 BLOCK_BYTES = 256  # along each side
+SHORTEST_ROW, FEWEST_BYTES = 32, 2 << 20
 
 
 class Plane(NamedTuple):
@@ -34,6 +35,18 @@ def plane_of(axes: list[Axis], item: int) -> Plane | None:
     if read is None or written is None or read is written or written.source_stride == 0:
         return None
     return Plane(read, written, [axis for axis in axes if axis is not read and axis is not written])
+
+
+def is_worthwhile(table: Table, rows: int, extent: Extent) -> bool:
+    """For batches of one column that lie side by side. In place, each would read the cache lines of them all."""
+    item = ITEM_SIZE[table.format]
+    return (
+        extent.width == 1
+        and table.batch_stride == item
+        and min(extent.batches * item, abs(table.row_stride)) >= SHORTEST_ROW
+        and extent.batches * item * rows >= FEWEST_BYTES
+        and rows <= extent.edges
+    )
 
 
 def copy(device: Device, source: Table, out: Table, plane: Plane) -> None:
