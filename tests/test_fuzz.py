@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scatterops as so
-from scatterops._kernels.cpu import compiler, device, occupancy, strips
+from scatterops._kernels.cpu import compiler, occupancy, strips, tabulating, transposing
 
 from . import reference
 from .libraries import BFLOAT16, E4M3, E5M2, require
@@ -172,10 +172,12 @@ def test_reductions(library, kind, seed):
 def takes_rare_paths(monkeypatch, tune):
     """Any call then counts as large, and as having very many groups and very long rows."""
     tune(compiler.tuning())
-    monkeypatch.setattr(device, "ITEMS_FOR_A_THREAD", 1)
+    monkeypatch.setattr(tabulating, "ITEMS_FOR_A_THREAD", 1)
     monkeypatch.setattr(occupancy, "FEWEST_GROUPS", 0)
     monkeypatch.setattr(occupancy, "_groups_to_repay_an_edge", lambda *_: 0)
     monkeypatch.setattr(strips, "STRIP", 5)
+    monkeypatch.setattr(transposing, "SHORTEST_ROW", 1)
+    monkeypatch.setattr(transposing, "FEWEST_BYTES", 1)
 
 
 @given(KINDS, SEEDS)

@@ -209,6 +209,8 @@ class Folding:
 
     def _traverse(self, reduction: Reduction, extent: Extent) -> None:
         known = self.segments
+        if self.device.checks_before_writing and extent.batches > (self.key_rows.count if self.key_rows else 1):
+            self._check_keys()  # That costs little where batches share them, and lets each be written when it is done.
         if not (
             (known is None or (known.order is not None and self.device.ignores_order(reduction, extent)))
             and self.keys is not None

@@ -17,7 +17,6 @@ from ..target import Extent, Tile
 from ..values import F32, F64, I64
 from . import (
     abreast,
-    banking,
     bypassing,
     dots,
     occupancy,
@@ -26,9 +25,9 @@ from . import (
     slicing,
     sorting,
     strips,
+    tabulating,
     tiling,
     transposing,
-    unsorted,
 )
 from .braid import STRANDS, Braiding
 from .compiler import tuning
@@ -203,23 +202,7 @@ class HostDevice(Launcher):
     def reduce_unsorted(
         self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool, key_rows: KeyRows | None
     ) -> bool:
-        batch_items = (extent.edges + extent.groups) * extent.width
-        is_small, is_large = batch_items <= ITEMS_FOR_A_THREAD, extent.batches * batch_items > ITEMS_FOR_A_THREAD
-        has_few_groups = not is_small and slicing.suits_few_groups(reduction, extent)
-        if reduction.reducer not in NARROW_REDUCERS or not (extent.width <= NARROW or is_small or has_few_groups):
-            return False
-        reduction, is_banked = banking.kept_from_stalling(reduction, extent, is_large, has_few_groups)
-        tile = tiling.plain(extent, reduction.message.work, 2 * REDUCERS[reduction.reducer].cost)
-        count_slices = slicing.for_few_groups if has_few_groups else slicing.for_narrow_rows
-        slices = 1 if is_small else count_slices(extent)  # Saying so spares a small call's replay the arithmetic.
-        row_bytes = unsorted.row_bytes(reduction, extent, tile)
-        rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
-        is_in_place = is_large and slices == 1 and unsorted.is_laid_out_as_states(reduction, extent, row_bytes)
-        table = reduction.outputs[0].address if is_in_place else self.aligned_scratch(rows * row_bytes)
-        banks = banking.Banks.allocate(self, extent, slices, row_bytes, has_few_groups) if is_banked else None
-        arguments = reduction, keys, key_rows, States.at(table, row_bytes), banks, slices, extent, tile, check
-        self.launch_rows(unsorted.reduce_unsorted, extent.edges + extent.groups, extent, tile, *arguments)
-        return True
+        return tabulating.reduce_if_suited(self, reduction, keys, extent, check, key_rows)
 
     def find_offsets(self, keys: Table, offsets: Table, edges: int, groups: int, check: bool) -> None:
         self.launch(sorting.find_offsets, edges + groups, keys, offsets, edges, groups, check)

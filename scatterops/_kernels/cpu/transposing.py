@@ -59,7 +59,7 @@ def copy(device: Device, source: Table, out: Table, plane: Plane) -> None:
     device.launch(transpose, vectors, source, out, plane, Tile(side), walks_source)
 
 
-def _turned(rows: list[Value]) -> list[Value]:
+def turned(rows: list[Value]) -> list[Value]:
     half = len(rows) // 2
     for _ in range(half.bit_length()):
         pairs = zip(rows[:half], rows[half:], strict=True)
@@ -88,7 +88,7 @@ def transpose(source: Table, out: Table, plane: Plane, square: Tile, walks_sourc
         for row, column in corners:
             loads = [source_plane + (column + step) * written.source_stride + row * item for step in range(side)]
             stores = [out_plane + (row + step) * read.out_stride + column * item for step in range(side)]
-            vectors = _turned([host().load(address, out.format, side) for address in loads])
+            vectors = turned([host().load(address, out.format, side) for address in loads])
             for address in loads if walks_source else stores:
                 host().prefetch(address, BLOCK_BYTES)
             for address, vector in zip(stores, vectors, strict=True):

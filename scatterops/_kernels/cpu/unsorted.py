@@ -23,11 +23,13 @@ from ..values import F64, Value, as_value, minimum, select
 from .banking import FULL, Bank, Banks
 from .rows import HostRow
 from .slicing import NARROW
+from .stacking import HEIGHT, Stacked, stacked
 from .target import host
 
 SINGLE_COLUMN = Tile(1, 1, 1)
 EDGES_AHEAD, BYTES_AHEAD = 48, 2048
 FINISHED_TOGETHER = 8
+COLUMN_RUN = HEIGHT  # edges. A stack then reads squares, and banks its sums when a lone column would.
 CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch.
 CLEARED_TOGETHER = 1 << 20  # bytes, from which all threads clear a lone table
 ROWS_APART = 64  # between slices, or threads with few groups would write to the same cache lines
@@ -72,13 +74,16 @@ class _Totals:
         if tile.heads and tile.vectors:
             stride = row_bytes(reduction, extent._replace(heads=tile.heads), tile)
         self.reduction, self.row, self.states = reduction, row, States.at(states.address_of(first), stride)
-        end, self.run_length = self.states.address_of(1), 4 if tile == SINGLE_COLUMN else 1
+        source, end = reduction.message.tables[0], self.states.address_of(1)
+        self.run_length = COLUMN_RUN if tile == SINGLE_COLUMN or isinstance(source, Stacked) else 1
         counts = Table(end - ITEM_SIZE[reduction.position], 0, stride, reduction.position)
         self.counts = counts if REDUCERS[reduction.reducer].needs_count else None
         streamed = [table for table in reduction.message.tables if table.role == EDGE]
-        item = ITEM_SIZE[reduction.message.tables[0].format]
+        item = ITEM_SIZE[source.format]
         has_short_rows = 0 < tile.heads * tile.vectors * tile.lanes * item <= CACHE_LINE
         self.followed, self.prefetched = (streamed, []) if has_short_rows else ([], streamed)
+        if isinstance(source, Stacked):
+            self.followed = source.columns(row.batch)
         self.rows_ahead = BYTES_AHEAD // (extent.heads * extent.width * item) + 1
 
     def clear(self, begin: Any, end: Value) -> None:
@@ -95,16 +100,18 @@ class _Totals:
         for offset in [*range(0, size - 1, CACHE_LINE), size - 1] if crosses else [0]:
             host().prefetch(self.states.address_of(group), offset, level=1)
 
-    def _fetch(self, edge: Value) -> list[Value | None]:
+    def _fetch(self, edges: list[Value]) -> list[list[Value | None]]:
         if self.run_length == 1:
-            return []
-        (place,) = self.row.places()
-        return [table.fetch(place, edge) if table.role == EDGE else None for table in self.reduction.message.tables]
+            return [[]]
+        (place,), tables = self.row.places(), self.reduction.message.tables
+        if isinstance(tables[0], Stacked) and len(edges) == HEIGHT:
+            return [[bits] for bits in tables[0].fetch_square(place, edges[0])]
+        return [[table.fetch(place, edge) if table.role == EDGE else None for table in tables] for edge in edges]
 
     def add(self, keys: Table, first: Any, edges: list[Value], check: bool, bank: Bank | None) -> None:
         """All loads come before the stores, so that none waits to learn where a store goes."""
         groups, reduction, tallies = self.row.extent.groups, self.reduction, Variable(0)
-        for edge, key, bits in [(edge, keys[first + edge], self._fetch(edge)) for edge in edges]:
+        for edge, key, bits in zip(edges, [keys[first + edge] for edge in edges], self._fetch(edges), strict=True):
             if check:
                 require(key.below(groups), Fault.INDEX, keys, first + edge, key, groups)
             with when(key.below(groups), likely=True):
@@ -121,13 +128,13 @@ class _Totals:
                     with when((key := keys[first + edge]).below(groups)):
                         bank.deposit_if_due(key)
 
-    @property
-    def finished_together(self) -> int:
+    def finish(self, begin: Any, end: Value, slices: Value, is_banked: bool) -> None:
         """The plain sums of a single column lie side by side, as its outputs may."""
         is_column = self.row.tile == SINGLE_COLUMN and self.reduction.outputs[0].is_dense
-        return FINISHED_TOGETHER if is_column and _is_plain_sum(self.reduction) else 1
+        for run in runs(begin, end, FINISHED_TOGETHER if is_column and _is_plain_sum(self.reduction) else 1):
+            self._finish_run(run[0], len(run), slices, is_banked)
 
-    def finish(self, group: Value, together: int, slices: Value, is_banked: bool) -> None:
+    def _finish_run(self, group: Value, together: int, slices: Value, is_banked: bool) -> None:
         def later_slices() -> Iterator[Any]:
             with when(slices > 1):  # Two is the usual number, and needs no loop.
                 yield 1
@@ -163,6 +170,13 @@ def _slice_at(task: Value, slices: Value, edges: Value) -> tuple[Value, ...]:
     return found.get()
 
 
+def _tasks(count: Value, share_a_table: bool) -> Iterator[tuple[Value, Value]]:
+    """A parallel loop that also numbers each task's table. Those that one thread claims together may share one."""
+    for begin, end in host().ranges(count):
+        for task in loop(begin, end):
+            yield task, begin if share_a_table else task
+
+
 def reduce_unsorted(
     reduction: Reduction,
     keys: Table,
@@ -173,16 +187,20 @@ def reduce_unsorted(
     extent: Extent,
     tile: Tile,
     check: bool,
+    is_stacked: bool,
+    finishes_early: bool,
 ) -> None:
+    """With `finishes_early` each batch, of one slice, is finished from the cache, and leaves its table to the next."""
+    reduction = stacked(reduction) if is_stacked else reduction
     stride = rows_in_slice(extent.groups, slices)
     is_large = extent.groups * states.rows.row_stride >= CLEARED_TOGETHER
     cleared = select((extent.batches * slices == 1) & is_large, extent.groups, 0)
     for begin, end in host().ranges(cleared):
         _Totals(reduction, states, HostRow(0, extent, tile), as_value(0)).clear(begin, end)
 
-    for task in host().each(extent.batches * slices):
+    for task, table_number in _tasks(extent.batches * slices, finishes_early):
         batch, begin, end = _slice_at(task, slices, extent.edges)
-        totals = _Totals(reduction, states, HostRow(batch, extent, tile), task * stride)
+        totals = _Totals(reduction, states, HostRow(batch, extent, tile), table_number * stride)
         totals.clear(cleared, extent.groups)
         bank = None
         if banks:
@@ -199,10 +217,12 @@ def reduce_unsorted(
             totals.add(keys, first, run, check, bank)
         if bank:
             bank.withdraw()
+        if finishes_early:
+            totals.finish(0, extent.groups, as_value(1), banks is not None)
+    if finishes_early:
+        return
 
     # A table that is the output is finished already.
     unfinished = select(states.rows.address == reduction.outputs[0].address, 0, extent.groups)
     for begin, end, row in host().row_ranges(unfinished, extent, tile):
-        totals = _Totals(reduction, states, row, row.batch * slices * stride)
-        for run in runs(begin, end, totals.finished_together):
-            totals.finish(run[0], len(run), slices, banks is not None)
+        _Totals(reduction, states, row, row.batch * slices * stride).finish(begin, end, slices, banks is not None)
