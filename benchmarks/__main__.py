@@ -18,7 +18,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 from tqdm import tqdm
 
-from . import costs, families, fused, graphs, report, timing, training
+from . import costs, families, fused, graphs, layouts, report, timing, training
 from .timing import Row, bandwidth
 
 
@@ -39,6 +39,11 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
             yield fused.nonlinear, reduce, edges, 64, backward, device
         for sizes, width, backward in itertools.product([(edges, edges // 10), (edges // 100, edges)], (1, 64), passes):
             yield fused.into_out, *sizes, width, backward, device
+        clouds = (32, edges // 250, edges // 250), (8, edges // 50, edges // 250), (1, edges // 2, edges // 20)
+        for sizes, reduce, backward in itertools.product(clouds, ("sum", "mean", "max"), passes):
+            yield layouts.last_axis, *sizes, reduce, backward, device
+        for width, dim in itertools.product((8, 64), (0, 1)):
+            yield layouts.transposed, edges, width, dim, device
         for job in (fused.unordered, fused.dots):
             for width, dtype in itertools.product((64, 256), dtypes):
                 yield job, names[0], edges, width, dtype, device

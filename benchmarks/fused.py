@@ -17,14 +17,14 @@ from .limit import LIMIT
 from .timing import Row, all_agree, race, sample
 
 
-def _with_gradients(function: Any, inputs: list[torch.Tensor], upstream: torch.Tensor | None) -> Any:
+def with_gradients(function: Any, inputs: list[torch.Tensor], upstream: torch.Tensor | None) -> Any:
     if upstream is None:
         return lambda: [function(*inputs)]
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     return lambda: [result := function(*leaves), *torch.autograd.grad(result, leaves, upstream)]
 
 
-def _row(
+def raced(
     facts: tuple[Any, ...], ours: Any, peers: Any, expected: Any, device: str, target: float, moving: Any = None
 ) -> Row:
     times, wrong = race({"ours": ours}, peers, device, all_agree(expected), pacers=moving and {LIMIT: moving})
@@ -58,15 +58,15 @@ def propagate(name: str, edges: int, width: int, dtype: torch.dtype, backward: b
     matrix = torch.sparse_csr_tensor(workload.indptr, sources, weight, (nodes, nodes))
     upstream = x if backward else None
     products = _sparse_products(dtype, device)
-    peers = {peer: _with_gradients(partial(product, matrix), [x], upstream) for peer, product in products.items()}
-    ours = _with_gradients(lambda x: so.propagate(x, graph, weight), [x], upstream)
+    peers = {peer: with_gradients(partial(product, matrix), [x], upstream) for peer, product in products.items()}
+    ours = with_gradients(lambda x: so.propagate(x, graph, weight), [x], upstream)
     expected = [_weighted_sum(x, weight, sources, targets), _weighted_sum(x, weight, targets, sources)]
     target = 1.3 if device == "cuda" else 2.5 if width >= 24 else 1
     moving = None
     if device == "cpu" and width >= 24:
         orders = [sources, targets[sources.argsort()]] if backward else [sources]
         moving = limit.moving([limit.read(x, order) for order in orders], [x] * len(orders))
-    yield _row(("propagate", name, width, dtype, "sum", backward), ours, peers, expected, device, target, moving)
+    yield raced(("propagate", name, width, dtype, "sum", backward), ours, peers, expected, device, target, moving)
 
 
 def unordered(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
@@ -77,10 +77,10 @@ def unordered(name: str, edges: int, width: int, dtype: torch.dtype, device: str
     graph = so.Graph(torch.stack([sources, targets]), nodes)
     matrix = torch.sparse_csr_tensor(workload.indptr, sources[order], weight[order], (nodes, nodes))
     products = _sparse_products(dtype, device)
-    peers = {peer: _with_gradients(partial(product, matrix), [x], None) for peer, product in products.items()}
+    peers = {peer: with_gradients(partial(product, matrix), [x], None) for peer, product in products.items()}
     expected = [_weighted_sum(x, weight, sources, targets)]
     facts = "propagate, unordered", name, width, dtype, "sum", False
-    yield _row(facts, lambda: [so.propagate(x, graph, weight)], peers, expected, device, 1)
+    yield raced(facts, lambda: [so.propagate(x, graph, weight)], peers, expected, device, 1)
 
 
 def dots(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
@@ -97,7 +97,7 @@ def dots(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> 
     parts = zip(sources.split(1 << 16), targets.split(1 << 16), strict=True)
     expected = torch.cat([(x[source].double() * y[target].double()).sum(1, keepdim=True) for source, target in parts])
     facts = "edge_dot", name, width, dtype, "sum", False
-    yield _row(facts, lambda: [so.edge_dot(x, y, graph)], peers, [expected], device, 1)
+    yield raced(facts, lambda: [so.edge_dot(x, y, graph)], peers, [expected], device, 1)
 
 
 def several_heads(edges: int, heads: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
@@ -116,7 +116,7 @@ def several_heads(edges: int, heads: int, width: int, dtype: torch.dtype, device
     peers = {peer: by_head(product) for peer, product in _sparse_products(dtype, device).items()}
     ends = [_weighted_sum(x[:, end], weight[:, end], sources, targets)[:, end] for end in (0, -1)]
     facts = f"propagate, {heads} heads", graphs.NAMES[0], width, dtype, "sum", False
-    yield _row(facts, lambda: [so.propagate(x, graph, weight)], peers, [torch.stack(ends, 1)], device, 1)
+    yield raced(facts, lambda: [so.propagate(x, graph, weight)], peers, [torch.stack(ends, 1)], device, 1)
 
     peers = {"index and sum": lambda: [(x.index_select(0, sources) * y.index_select(0, targets)).sum(2)]}
     if dtype == torch.float32:
@@ -125,7 +125,7 @@ def several_heads(edges: int, heads: int, width: int, dtype: torch.dtype, device
         )
     ends = [(x[sources, end].double() * y[targets, end].double()).sum(1) for end in (0, -1)]
     facts = f"edge_dot, {heads} heads", *facts[1:]
-    yield _row(facts, lambda: [so.edge_dot(x, y, graph)], peers, [torch.stack(ends, 1)], device, 1)
+    yield raced(facts, lambda: [so.edge_dot(x, y, graph)], peers, [torch.stack(ends, 1)], device, 1)
 
 
 def attention(name: str, edges: int, heads: int, dtype: torch.dtype, backward: bool, device: str) -> Iterator[Row]:
@@ -136,11 +136,11 @@ def attention(name: str, edges: int, heads: int, dtype: torch.dtype, backward: b
         return softmax(x, graph.targets, num_nodes=graph.nodes)
 
     wide = sample(scores).double()
-    expected = [tensor.detach() for tensor in _with_gradients(stock, [wide], wide if backward else None)()]
-    ours = _with_gradients(lambda x: so.scatter_softmax(x, graph.targets, 0, graph.nodes), [scores], upstream)
-    peers = {"PyG softmax": _with_gradients(stock, [scores], upstream)}
+    expected = [tensor.detach() for tensor in with_gradients(stock, [wide], wide if backward else None)()]
+    ours = with_gradients(lambda x: so.scatter_softmax(x, graph.targets, 0, graph.nodes), [scores], upstream)
+    peers = {"PyG softmax": with_gradients(stock, [scores], upstream)}
     facts = "scatter_softmax", name, heads, dtype, "softmax", backward
-    yield _row(facts, ours, peers, expected, device, 4 if heads == 8 else 1)
+    yield raced(facts, ours, peers, expected, device, 4 if heads == 8 else 1)
 
 
 def nonlinear(reduce: str, edges: int, width: int, backward: bool, device: str) -> Iterator[Row]:
@@ -159,10 +159,10 @@ def nonlinear(reduce: str, edges: int, width: int, backward: bool, device: str) 
         return x.new_ones(size, x.shape[1]).scatter_reduce_(0, index[:, None].expand_as(x), x, "prod")
 
     wide = sample(x).double()
-    expected = [tensor.detach() for tensor in _with_gradients(stock, [wide], wide[:size] if backward else None)()]
-    peers = {"PyG variance" if reduce == "var" else "scatter_reduce_": _with_gradients(stock, [x], upstream)}
+    expected = [tensor.detach() for tensor in with_gradients(stock, [wide], wide[:size] if backward else None)()]
+    peers = {"PyG variance" if reduce == "var" else "scatter_reduce_": with_gradients(stock, [x], upstream)}
     facts = f"scatter_{reduce}", graphs.NAMES[0], width, x.dtype, reduce, backward
-    yield _row(facts, _with_gradients(ours, [x], upstream), peers, expected, device, 1)
+    yield raced(facts, with_gradients(ours, [x], upstream), peers, expected, device, 1)
 
 
 def into_out(edges: int, groups: int, width: int, backward: bool, device: str) -> Iterator[Row]:
@@ -173,7 +173,7 @@ def into_out(edges: int, groups: int, width: int, backward: bool, device: str) -
 
     def adding(function: Any) -> Any:
         table = start.clone()
-        return _with_gradients(lambda src: function(table.detach(), src), [src], start if backward else None)
+        return with_gradients(lambda src: function(table.detach(), src), [src], start if backward else None)
 
     peers = {
         "index_add_": adding(lambda out, src: out.index_add_(0, index, src)),
@@ -181,7 +181,7 @@ def into_out(edges: int, groups: int, width: int, backward: bool, device: str) -
     }
     expected = [sample(start).double().index_add(0, index, sample(src).double()), sample(start).double()[index]]
     facts = "scatter into out", f"{edges:,} edges into {groups:,} rows,", width, src.dtype, "sum", backward
-    yield _row(facts, adding(lambda out, src: so.scatter_sum(src, index, 0, out)), peers, expected, device, 1)
+    yield raced(facts, adding(lambda out, src: so.scatter_sum(src, index, 0, out)), peers, expected, device, 1)
 
 
 def median(name: str, edges: int, width: int, device: str) -> Iterator[Row]:
@@ -195,7 +195,7 @@ def median(name: str, edges: int, width: int, device: str) -> Iterator[Row]:
     expected = [(middles[0] + middles[1]) / 2 * (counts > 0)[:, None]]
     peers = {"PyG quantile": lambda: [QuantileAggregation(0.5).to(device)(x, graph.targets, dim_size=size, dim=0)]}
     facts = "scatter_median", name, width, x.dtype, "median", False
-    yield _row(facts, lambda: [so.scatter_median(x, graph.targets, 0, size)], peers, expected, device, 3)
+    yield raced(facts, lambda: [so.scatter_median(x, graph.targets, 0, size)], peers, expected, device, 3)
 
 
 def fp8(edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
@@ -208,4 +208,4 @@ def fp8(edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row
     expected = [_weighted_sum(halves, weight * scale, sources, workload.ascending)[: workload.nodes]]
     peers = {"our bfloat16": lambda: [so.propagate(halves, graph, weight, scale=scale)]}
     facts = "propagate, FP8", graphs.NAMES[0], width, dtype, "sum", False
-    yield _row(facts, lambda: [so.propagate(codes, graph, weight, scale=scale)], peers, expected, device, 1)
+    yield raced(facts, lambda: [so.propagate(codes, graph, weight, scale=scale)], peers, expected, device, 1)
