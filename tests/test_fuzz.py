@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scatterops as so
-from scatterops._kernels.cpu import compiler, occupancy, strips, tabulating, transposing
+from scatterops._kernels.cpu import compiler, occupancy, stacking, strips, tabulating, transposing
 
 from . import reference
 from .libraries import BFLOAT16, E4M3, E5M2, require
@@ -175,6 +175,7 @@ def takes_rare_paths(monkeypatch, tune):
     monkeypatch.setattr(tabulating, "ITEMS_FOR_A_THREAD", 1)
     monkeypatch.setattr(occupancy, "FEWEST_GROUPS", 0)
     monkeypatch.setattr(occupancy, "_groups_to_repay_an_edge", lambda *_: 0)
+    monkeypatch.setattr(stacking, "FEWEST_STACKS", 1)
     monkeypatch.setattr(strips, "STRIP", 5)
     monkeypatch.setattr(transposing, "SHORTEST_ROW", 1)
     monkeypatch.setattr(transposing, "FEWEST_BYTES", 1)

@@ -16,8 +16,7 @@ from .specialisations import stop_replaying
 @pytest.fixture
 def stacks(monkeypatch):
     stop_replaying(monkeypatch)
-    count = min(threads.thread_count(), 2)  # More would each need a stack.
-    monkeypatch.setattr(threads, "thread_count", lambda: count)
+    monkeypatch.setattr(stacking, "FEWEST_STACKS", 2)
     return calls_to(monkeypatch, stacking, "in_stacks")
 
 
@@ -75,3 +74,15 @@ def test_a_fault_in_the_last_batch_leaves_out_as_it_was(repeats):
         with pytest.raises(IndexError, match="50"):
             so.scatter_sum(src, index, **arguments)
     np.testing.assert_array_equal(out, numbers(2, 8, 50))
+
+
+@pytest.mark.parametrize("channels", [4, 16])
+def test_threads_leave_even_the_bits_of_a_nan_alone(monkeypatch, channels):
+    index, src = index_of("power_law", 3000, 50), numbers(2, channels, 3000)
+    src[..., ::700], src[..., 1::900] = np.nan, -np.nan
+
+    def on(count):
+        monkeypatch.setattr(threads, "thread_count", lambda: count)
+        return every_reduction(src, index, 50)
+
+    assert on(1) == on(2) == on(16)

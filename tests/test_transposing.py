@@ -47,9 +47,10 @@ def test_a_matrix_is_turned_both_ways(turned, shape, dtype, at_end):
 
 
 @pytest.mark.parametrize("axes", list(itertools.permutations(range(4))))
-def test_any_order_of_axes(axes):
+def test_any_order_of_axes(turned, axes):
     src = random_bits((3, 9, 70, 5), np.float32)[::-1, 1:].transpose(axes)
     assert so.gather(src, np.arange(len(src)), 0).tobytes() == src.tobytes()
+    assert len(turned) == (axes[-1] != 3)
 
 
 def test_a_replayed_call_follows_its_own_length():
@@ -86,7 +87,7 @@ def test_a_few_edges_need_no_copy_of_transposed_features(device, copies, dtype, 
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
-def test_gradients_over_a_few_edges_of_transposed_features(reduce):
+def test_gradients_over_a_few_edges_of_transposed_features(copies, reduce):
     torch = pytest.importorskip("torch")
     graph = so.Graph(torch.from_numpy(np.random.default_rng(0).integers(0, 20, (2, 50)) * 20), 400)
     weight = torch.from_numpy(numbers(50)).requires_grad_()
@@ -97,6 +98,7 @@ def test_gradients_over_a_few_edges_of_transposed_features(reduce):
 
     x, upstream = torch.from_numpy(numbers(2, 20, 400)).transpose(1, 2)
     assert gradients(x.contiguous(), upstream.contiguous()) == gradients(x, upstream)
+    assert not copies
 
 
 @pytest.mark.parametrize(("edges", "copied"), [(20_000, 7), (2000, 0)])
@@ -117,4 +119,10 @@ def test_interleaved_batches_are_separated_once_they_leave_the_cache(turned, edg
 def test_a_few_columns_of_interleaved_batches_are_read_in_place(copies):
     src, index = numbers(20_000, 32).T, np.array([19_999, 0, 7])
     np.testing.assert_array_equal(so.gather(src, index, 1), src[:, index])
+    assert not copies
+
+
+def test_sliding_windows_are_read_in_place(copies):
+    frames = np.lib.stride_tricks.sliding_window_view(np.round(numbers(200_000)), 64)[::8].T
+    np.testing.assert_array_equal(so.scatter_sum(frames, np.zeros(frames.shape[1], int))[:, 0], frames.sum(1))
     assert not copies

@@ -98,7 +98,7 @@ class HostDevice(Launcher):
             super().copy_along(axes, source, out, kind)
 
     def separates_batches(self, table: Table, rows: int, extent: Extent) -> bool:
-        return transposing.is_worthwhile(table, rows, extent)
+        return transposing.repays_separating(table, rows, extent)
 
     def divides_by_group(self, extent: Extent, format: str) -> bool:
         return extent.width <= NARROW or (ITEM_SIZE[format] < 4 and 4 * extent.groups <= extent.edges)

@@ -15,6 +15,7 @@ from ..values import Value, vector
 from .transposing import turned
 
 HEIGHT = 4  # Eight gain a quarter more where groups are few, and lose as much where they are many.
+FEWEST_STACKS = 8  # Each is one thread's work. Counting the threads would let them change the bits of a NaN.
 TILE = Tile(HEIGHT, 1, 1)
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from ..device import Device
 from ..indexing import KeyRows
 from ..reducers import REDUCERS
 from ..reductions import Reduction, States
 from ..tables import Table
 from ..target import Extent
 from . import banking, slicing, stacking, tiling, unsorted
-from .launching import ITEMS_FOR_A_THREAD, Launcher
+from .launching import ITEMS_FOR_A_THREAD
 from .slicing import NARROW, NARROW_REDUCERS
 
 
 def reduce_if_suited(
-    device: Launcher, reduction: Reduction, keys: Table, extent: Extent, check: bool, key_rows: KeyRows | None
+    device: Device, reduction: Reduction, keys: Table, extent: Extent, check: bool, key_rows: KeyRows | None
 ) -> bool:
     batch_items = (extent.edges + extent.groups) * extent.width
     is_small, is_large = batch_items <= ITEMS_FOR_A_THREAD, extent.batches * batch_items > ITEMS_FOR_A_THREAD
@@ -24,7 +25,6 @@ def reduce_if_suited(
     count_slices = slicing.for_few_groups if has_few_groups else slicing.for_narrow_rows
     slices = 1 if is_small else count_slices(extent)  # Saying so spares a small call's replay the arithmetic.
 
-    # What follows changes no sum, and so may depend on the threads.
     tile = tiling.plain(extent, reduction.message.work, 2 * REDUCERS[reduction.reducer].cost)
     row_bytes, items = unsorted.row_bytes(reduction, extent, tile), extent.edges + extent.groups
     is_in_place = is_large and slices == 1 and unsorted.is_laid_out_as_states(reduction, extent, row_bytes)
@@ -32,7 +32,7 @@ def reduce_if_suited(
         is_large
         and stacking.is_possible(reduction, extent, key_rows)
         and not (is_in_place and extent.groups > 4 * extent.edges)  # Finishing would then cost more than it saves.
-        and extent.batches * slices >= stacking.HEIGHT * device.thread_count()
+        and extent.batches * slices >= stacking.HEIGHT * stacking.FEWEST_STACKS
     )
     if is_stacked:
         (extent, key_rows), tile, is_in_place = stacking.in_stacks(extent, key_rows), stacking.TILE, False

@@ -17,7 +17,7 @@ from .target import host
 
 VECTOR_BYTES = 16  # x86 shuffles a longer one in parts of this size.
 BLOCK_BYTES = 256  # along each side
-SHORTEST_ROW, FEWEST_BYTES = 32, 2 << 20
+SHORTEST_ROW, FEWEST_BYTES = 32, 2 << 20  # of batches worth separating
 
 
 class Plane(NamedTuple):
@@ -37,13 +37,13 @@ def plane_of(axes: list[Axis], item: int) -> Plane | None:
     return Plane(read, written, [axis for axis in axes if axis is not read and axis is not written])
 
 
-def is_worthwhile(table: Table, rows: int, extent: Extent) -> bool:
+def repays_separating(table: Table, rows: int, extent: Extent) -> bool:
     """For batches of one column that lie side by side. In place, each would read the cache lines of them all."""
     item = ITEM_SIZE[table.format]
     return (
         extent.width == 1
         and table.batch_stride == item
-        and min(extent.batches * item, abs(table.row_stride)) >= SHORTEST_ROW
+        and SHORTEST_ROW <= extent.batches * item <= abs(table.row_stride)  # A copy of rows that overlap would swell.
         and extent.batches * item * rows >= FEWEST_BYTES
         and rows <= extent.edges
     )
