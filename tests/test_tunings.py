@@ -5,51 +5,23 @@ import pytest
 
 import scatterops as so
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu import sorting, threads
-from scatterops._kernels.cpu.braid import STRANDS, Braiding
-from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3
+from scatterops._kernels.cpu import sorting
+from scatterops._kernels.cpu.tuning import BEYOND_CACHE, DEFAULT, SKYLAKE, ZEN3
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
 from .libraries import BFLOAT16, E5M2
 from .paths import bits_of
 from .samples import expected_of, features
-from .specialisations import stop_replaying
 
-NODES = 3_000
 TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "skylake": SKYLAKE}
-
-
-@pytest.fixture
-def braid(monkeypatch, tune):
-    """Sets whether inputs of any size are braided."""
-    tune(ZEN3)
-    stop_replaying(monkeypatch)
-    return lambda is_on: monkeypatch.setattr(host.HostDevice, "_is_worth_braiding", lambda *_: is_on)
-
-
-@pytest.mark.parametrize("graph", GRAPHS)
-@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32), (101, BFLOAT16)])
-def test_a_braid_gives_the_bits_of_its_chunks_alone(braid, graph, width, dtype):
-    """With batches, strided rows, rows in no group, a start that joins, and chunks that do not fill the last braid."""
-    src, start = features((2, 9000, width + 1), dtype)[..., 1:], features((2, 700, width), dtype, seed=1)
-    src[0, ::1000] = np.nan
-    for edges in (0, 1, 5000, 8900):
-        indptr = offsets_of(GRAPHS[graph](edges, 700), 700)[None] + 50
-        results = []
-        for is_on in (False, True):
-            braid(is_on)
-            results.append([so.segment_csr(src, indptr, reduce=reduce) for reduce in ("sum", "mean", "max")])
-            results[-1].append(so.segment_csr(src, indptr, start.copy()))
-        for alone, braided in zip(*results, strict=True):
-            assert alone.tobytes() == braided.tobytes()
 
 
 @pytest.mark.parametrize("width", [40, 260])
 @pytest.mark.parametrize("tuning", TUNINGS.values(), ids=TUNINGS)
 def test_a_half_precision_stream_beyond_the_cache(tune, tuning, width):
     tune(tuning)
-    edges = host.BEYOND_CACHE // (2 * width) + 1
+    edges = BEYOND_CACHE // (2 * width) + 1
     index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width), BFLOAT16)
     indptr, (peak, arg) = offsets_of(index, 500), expected_of("max", src, index, 500)
     reference.assert_matches(
@@ -123,7 +95,7 @@ def test_rows_have_the_same_bits_from_both_ends(tune, shape, dtype):
 
 @pytest.mark.parametrize("width", [32, 100, 260])
 def test_a_stream_beyond_the_cache_has_the_same_bits_under_every_tuning(tune, width):
-    edges = host.BEYOND_CACHE // (4 * width) + 1
+    edges = BEYOND_CACHE // (4 * width) + 1
     index, src = np.sort(GRAPHS["power_law"](edges, 500)), features((edges, width))
     assert_every_tuning_gives_the_same_sum(tune, lambda: so.segment_csr(src, offsets_of(index, 500)), src, index, 500)
 
@@ -142,18 +114,6 @@ def test_a_sort_that_is_partitioned_for_its_many_groups(monkeypatch, tune, tunin
         np.testing.assert_array_equal(groups.counts, np.bincount(index, minlength=size))
         np.testing.assert_array_equal(groups._order, np.argsort(index, kind="stable"))
     assert partitions
-
-
-def test_a_stream_that_is_long_enough_to_braid(monkeypatch, tune):
-    tune(ZEN3)
-    strands = []
-    monkeypatch.setattr(host, "Braiding", lambda *fields: strands.append(fields[0]) or Braiding(*fields))
-    monkeypatch.setattr(threads, "thread_count", lambda: 2)
-    index, src = np.sort(GRAPHS["power_law"](140_000, NODES)), features((140_000, 64))
-    total, _ = expected_of("sum", src, index, NODES)
-    for _ in range(3):  # The third is replayed.
-        reference.assert_matches(so.segment_csr(src, offsets_of(index, NODES)), total, src.dtype, magnitude=1000)
-    assert max(strands) == STRANDS
 
 
 @pytest.mark.parametrize("edges", [sorting.CACHED_ORDER + 5, host.WORTH_PARTITIONING + 5])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from .formats import FP8_LARGEST
 from .tables import EDGE, GROUP, SOURCE, Table
 from .target import Place, target
-from .values import Value, clamp, select
+from .values import F32, F64, Value, clamp, select
 
 
 def _product(features: Value, *factors: Value) -> Value:
@@ -73,6 +73,10 @@ class Message(NamedTuple):
         """float32 has room for all the digits of two 16-bit floats."""
         are_halves = [table.format in ("bfloat16", "float16") for table in self.tables]
         return self.formula == "product" and are_halves == [True, True]
+
+    @property
+    def reads_floats_by_edge(self) -> bool:
+        return self.work in (F32, F64) and all(table.role == EDGE for table in self.tables)
 
     @property
     def has_exponential(self) -> bool:

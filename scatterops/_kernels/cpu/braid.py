@@ -6,7 +6,7 @@ Each strand of the braid takes its rows in the order that it would alone, so the
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..control import Variable, branch, loop, repeat
 from ..formats import ITEM_SIZE
@@ -28,15 +28,11 @@ BYTES_AHEAD = 256
 NEVER = 1 << 62
 
 
-class Braiding(NamedTuple):
-    """One kernel serves every size, so whether it braids is an argument."""
-
-    strands: Any  # `STRANDS`, which must then divide the number of chunks, or 1
-    states: States  # a row for each braid, with its strands' vectors in turn
-
-
 class Braid:
-    """Every strand takes a row at each step, until the group of one of them ends."""
+    """Every strand takes a row at each step, until the group of one of them ends.
+
+    `states` is one row, with the strands' vectors in turn.
+    """
 
     def __init__(
         self, reduction: Reduction, offsets: Table, chunks: Chunks, row: HostRow, first: Value, states: States

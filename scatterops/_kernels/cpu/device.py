@@ -10,13 +10,13 @@ from ..formats import ITEM_SIZE
 from ..indexing import KeyRows
 from ..merge_path import Chunks
 from ..messages import Message
-from ..reducers import REDUCERS
 from ..reductions import Reduction, Segments, States
-from ..tables import EDGE, Table
+from ..tables import Table
 from ..target import Extent, Tile
-from ..values import F32, F64, I64
+from ..values import I64
 from . import (
     abreast,
+    bundles,
     bypassing,
     dots,
     occupancy,
@@ -29,42 +29,26 @@ from . import (
     tiling,
     transposing,
 )
-from .braid import STRANDS, Braiding
 from .compiler import tuning
 from .filling import is_contiguous
 from .launching import ITEMS_FOR_A_THREAD, WORTH_THREADS, Launcher
 from .locality import LARGE
 from .segments import reduce_segments
 from .slicing import NARROW, NARROW_REDUCERS
-from .tuning import BEYOND_CACHE
 from .winners import write_to_winners
 
 CHUNK_NUMBERS = 65536
 SHORTEST_CHUNK, LONGEST_CHUNK = 64, 4096
 ROWS_FOR_A_THREAD = 2 * SHORTEST_CHUNK
 ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a merge.
-BRAIDED_ROW, BRAIDS_FOR_A_THREAD = 96, 16  # the fewest bytes in a row, and the fewest tasks
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
 SPLIT_WIDTH = 2  # Wider rows cost more to read three times than to sort.
 SPLIT_TO_SAVE_A_SORT, SPLIT_TO_FILL_LANES = 1 << 12, 1 << 16  # the fewest edges that repay the added launches
 
 
-def _is_float_stream(reduction: Reduction, segments: Segments) -> bool:
-    is_in_order = segments.order is None and all(table.role == EDGE for table in reduction.message.tables)
-    return is_in_order and reduction.message.work in (F32, F64)
-
-
-def _may_braid(reduction: Reduction, segments: Segments, tile: Tile) -> bool:
-    """A braid keeps its states in scratch, which costs too much beside short rows, or any decoding but of pairs."""
-    item = ITEM_SIZE[reduction.message.tables[0].format]
-    shortest = BRAIDED_ROW << tile.is_paired
-    is_wide = (item >= 4 or tile.is_paired) and tile.heads == 1 and not 0 < tile.vectors * tile.lanes * item < shortest
-    return is_wide and REDUCERS[reduction.reducer].cost == 1 and _is_float_stream(reduction, segments)
-
-
 def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Tile | None:
     """Lanes that most groups fit, for one column read in order. They set the order of a sum, so all CPUs agree."""
-    if extent.heads * extent.width > 1 or not _is_float_stream(reduction, segments):
+    if extent.heads * extent.width > 1 or segments.order is not None or not reduction.message.reads_floats_by_edge:
         return None
     lanes = 4 if extent.edges <= 4 * extent.groups else 16
     return Tile(lanes) if extent.edges >= lanes else None
@@ -134,14 +118,6 @@ class HostDevice(Launcher):
     def renumber(self, reduction: Reduction, keys: Table, extent: Extent) -> tuple[Table, Table]:
         return occupancy.renumber(self, reduction, keys, extent)
 
-    def _is_worth_braiding(self, extent: Extent, format: str, chunks: int) -> bool:
-        """Short groups would interrupt it too often."""
-        return (
-            extent.batches * extent.edges * extent.width * ITEM_SIZE[format] >= BEYOND_CACHE
-            and extent.edges > 4 * extent.groups
-            and chunks >= STRANDS * BRAIDS_FOR_A_THREAD * self.thread_count()
-        )
-
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
         numbers = extent.heads * extent.width
         if strips.can_be_cut(extent) and extent.edges + extent.groups < ROWS_FOR_A_THREAD * self.thread_count():
@@ -181,22 +157,23 @@ class HostDevice(Launcher):
         is_panel: bool = False,
     ) -> None:
         """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a part."""
-        message, tile = reduction.message, tiling.for_reduction(reduction, extent)
+        tile = tiling.for_reduction(reduction, extent)
         if tile.joined:
             extent = extent._replace(heads=1, width=extent.heads * extent.width)
         items = extent.edges + extent.groups
         across = _column_tile(reduction, segments, extent)
         count, length = _cut(items, whole_row, across is not None)
         row_bytes = reduction.state_bytes(extent, tile)
-        braiding = Braiding(1, States.at(0, 0)) if tuning().braids and _may_braid(reduction, segments, tile) else None
-        if braiding and self._is_worth_braiding(extent, message.tables[0].format, count):
-            count = (count + STRANDS - 1) & -STRANDS
+        bundled = bundles.ALONE if bundles.are_possible(reduction, segments, tile, tuning()) else None
+        if bundled and bundles.are_worthwhile(reduction, segments, extent, count, self.thread_count()):
+            size = bundles.size_for(segments)
+            count = (count + size - 1) & -size
             states = self.aligned_scratch(extent.batches * count * row_bytes)
-            braiding = Braiding(STRANDS, States.at(states, STRANDS * row_bytes))
+            bundled = bundles.Bundles(size, States.at(states, size * row_bytes))
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        arguments = reduction, segments, chunks, extent, tile, check, across, braiding, is_panel
+        arguments = reduction, segments, chunks, extent, tile, check, across, bundled, is_panel
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 
     def reduce_unsorted(

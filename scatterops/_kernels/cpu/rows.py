@@ -54,9 +54,18 @@ class HostRow(Row):
             for number in loop(0, vectors):
                 yield self._place_within(head, number)
 
+    def lines(self, item: int) -> Iterator[list[Place]]:
+        """A lone head, a cache line's worth at a time. The last line may repeat a vector."""
+        vectors, in_line = self.tile.vectors_in(self.extent.width), self._vectors_in_a_line(item)
+        for first in loop(0, vectors, in_line):
+            yield [self._place_within(0, minimum(first + step, vectors - 1)) for step in range(in_line)]
+
+    def _vectors_in_a_line(self, item: int) -> int:
+        return max(CACHE_LINE // (self.tile.lanes * item), 1)
+
     def places_from_both_ends(self, item: int) -> Iterator[Place]:
         """A cache line's worth from each end by turns, in a row whose numbers have `item` bytes."""
-        in_line = max(CACHE_LINE // (self.tile.lanes * item), 1)
+        in_line = self._vectors_in_a_line(item)
         if self.tile.heads and self.tile.vectors:
             yield from _from_both_ends(list(self.places()), in_line)
             return

@@ -12,10 +12,12 @@ from ..reductions import Reduction, Segments, States
 from ..target import Extent, Tile
 from ..values import Value, as_value, maximum, minimum
 from .accumulator import Accumulator
-from .braid import Braid, Braiding
+from .braid import Braid
+from .bundles import Bundles
 from .chunk import Chunk
 from .columns import Column
 from .rows import HostRow
+from .slabs import Slabs
 from .target import host
 
 GROUPS_AHEAD = 4
@@ -29,20 +31,25 @@ def reduce_segments(
     tile: Tile,
     check: bool,
     across: Tile | None,
-    braiding: Braiding | None,
+    bundles: Bundles | None,
     is_panel: bool,
 ) -> None:
     """`across` lays the lanes across the edges, for a single column that is read in order."""
     offsets = segments.offsets
     find_cuts(offsets, chunks, extent, check)
-    strands = as_value(braiding.strands if braiding else 1)
-    for task in host().each(extent.batches * chunks.count // strands):
-        batch, first = divmod(task * strands, chunks.count)
+    size = as_value(bundles.size if bundles else 1)
+    for task in host().each(extent.batches * chunks.count // size):
+        batch, first = divmod(task * size, chunks.count)
         row = HostRow(batch, extent, tile)
-        if braiding:
-            with when(strands > 1):
-                Braid(reduction, offsets, chunks, row, first, States.at(braiding.states.address_of(task), 0)).reduce()
-        with when(strands == 1):
+        if bundles:
+            with when(size > 1):
+                states = States.at(bundles.states.address_of(task), 0)
+                if segments.order is None:
+                    Braid(reduction, offsets, chunks, row, first, states).reduce()
+                else:
+                    for number in loop(first, first + size):
+                        Slabs(Chunk.at(reduction, offsets, chunks, row, number), segments, states).reduce()
+        with when(size == 1):
             _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across, is_panel)
     finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 

@@ -22,6 +22,7 @@ class Tuning(NamedTuple):
     # Rows that are read through an index
     overruns_rows: bool = True  # Its own prefetcher fetches past the end of one that is read in order.
     finds_pages: bool = False
+    takes_slabs: bool = False
     leading_lines: int | None = None  # Of a long row it asks for these alone, and the processor fetches the rest.
     reads_to_copy_winners: int = 0  # into panels. Where L3 is little faster than memory, each must be read more often.
 
@@ -43,6 +44,7 @@ ZEN3 = Tuning(
     fans_out_from=64,
     overruns_rows=False,
     finds_pages=True,
+    takes_slabs=True,
     index_bytes_ahead=2048,
     bypasses_from=BEYOND_CACHE,
 )

@@ -1,0 +1,98 @@
+"""Long scattered rows, eight at a time and a cache line of each in turn. Zen 3 then looks up eight pages at once.
+
+A slab runs across the ends of groups with no branch. It keeps the state after each of its rows, and groups are
+finished from those. Each column takes its rows in the order that it would alone, so the bits are the same.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ..control import Variable, loop, repeat, when
+from ..formats import ITEM_SIZE
+from ..messages import Edge
+from ..prefetching import CACHE_LINE
+from ..reducers import State
+from ..reductions import Segments, States
+from ..target import FIRST_COLUMN, Place
+from ..values import BITS, I64, Value, as_value, maximum, minimum, select
+from .chunk import Chunk
+from .target import host
+
+ROWS = 8
+BYTES_AHEAD = 384  # in each row
+
+
+class Slabs:
+    """`states` is one row, with the vectors of a slab's states in turn."""
+
+    def __init__(self, chunk: Chunk, segments: Segments, states: States) -> None:
+        self.chunk, self.segments, self.states = chunk, segments, states
+        self.reduction, self.row = chunk.reduction, chunk.row
+        (self.features,) = chunk.reduction.message.tables
+        self.leads = host().local(2 * ROWS)  # Where this slab's rows start, and then the next one's, less a row.
+
+    def _load(self, number: Any, place: Place) -> State:
+        return self.states.load(self.reduction, place._replace(slot=place.slot * ROWS + number), 0)
+
+    def _store(self, number: int, place: Place, state: State) -> None:
+        self.states.store(place._replace(slot=place.slot * ROWS + number), 0, state)
+
+    def _masked(self, state: State, mask: Value) -> State:
+        """The state if `mask` is -1, and the identity if it is 0. `select` would be a branch."""
+        fields = []
+        for field, nothing in zip(state, self.reduction.identity(state[0].lanes), strict=True):
+            bits = mask.to(f"int{BITS[field.kind]}")
+            fields.append(((field.view(bits.kind) & bits) | (nothing.view(bits.kind) & ~bits)).view(field.kind))
+        return tuple(fields)
+
+    def _edges(self, begin: Value, end: Value) -> list[Edge]:
+        """A short slab repeats its last row."""
+        return [self.segments.edge_at(minimum(begin + number, end - 1)) for number in range(ROWS)]
+
+    def _add(self, begin: Value, end: Value, openings: Value) -> None:
+        """`openings` has a bit for each row that is the first of its group."""
+        extent, item = self.row.extent, ITEM_SIZE[self.features.format]
+        edges, row_bytes = self._edges(begin, end), (extent.width * item + (CACHE_LINE - 1)) & -CACHE_LINE
+        for number, edge in enumerate([*edges, *self._edges(end, extent.edges)]):
+            start = self.features.address_of(FIRST_COLUMN._replace(batch=self.row.batch), edge.id)
+            self.leads[number] = start - number // ROWS * row_bytes
+        masks = [((openings >> number) & 1) - 1 for number in range(ROWS)]
+        for line in self.row.lines(item):
+            ahead = line[0].slot * line[0].lanes * item + BYTES_AHEAD
+            first_lead = select(ahead < row_bytes, as_value(0), ROWS)
+            states = [self._load(ROWS - 1, place) for place in line]
+            for number, edge in enumerate(edges):
+                host().prefetch(self.leads[first_lead + number], ahead)
+                for turn, place in enumerate(line):
+                    states[turn] = self.reduction.step(self._masked(states[turn], masks[number]), place, edge)
+                    self._store(number, place, states[turn])
+
+    def _end_of(self, group: Value) -> Value:
+        return minimum(self.segments.offsets[minimum(group + 1, self.chunk.stop)], self.chunk.end)
+
+    def _state_after(self, number: Value, mask: Value, place: Place) -> State:
+        return self._masked(self._load(number, place), mask)
+
+    def _close(self, group: Value, begin: Value) -> None:
+        """A group that ends in the slab from `begin`, or has no row in it."""
+        low, high, last = self.segments.offsets[group], self.segments.offsets[group + 1], self._end_of(group) - 1
+        has_rows = last >= maximum(low, begin)
+        state_at = functools.partial(self._state_after, (last - begin) & (ROWS - 1), -has_rows.to(I64))
+        self.chunk.close(state_at, group, low, high, is_hot=True)
+
+    def reduce(self) -> None:
+        chunk = self.chunk
+        group, position, openings = Variable(chunk.first), Variable(chunk.begin), Variable(1)
+        for _ in repeat(lambda: group.get() < chunk.stop):
+            first, begin = group.get(), position.get()
+            position.set(minimum(begin + ROWS, chunk.end))
+            for _ in repeat(lambda: (group.get() < chunk.stop) & (self._end_of(group.get()) <= position.get())):
+                openings.set(openings.get() | 1 << (self._end_of(group.get()) - begin))
+                group.add(1)
+            with when(begin < position.get()):
+                self._add(begin, position.get(), openings.get())
+            for ended in loop(first, group.get()):
+                self._close(ended, begin)
+            openings.set(openings.get() >> ROWS)
