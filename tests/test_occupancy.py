@@ -1,6 +1,8 @@
 """Few edges among many groups, of which the CPU reduces only the occupied ones."""
 
+import itertools
 import mmap
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -91,8 +93,35 @@ def test_each_output_is_rounded_once(renumbered, dtype, start, width):
     assert renumbered and (out[[0, 7]] == start + 100).all() and (out[1:7] == start).all()
 
 
-def test_a_refused_batch_leaves_out_as_it_was():
-    out = np.zeros((GROUPS, 16), np.float32)
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16, np.int64])
+@pytest.mark.parametrize("width", [3, 20])
+@pytest.mark.parametrize("layout", ["transposed", "every other column", "reversed columns"])
+def test_an_out_whose_features_lie_apart(layout, width, dtype):
+    """It gets the bits of a contiguous one, replayed too, and its neighbours in memory stay as they were."""
+    start = (4 * numbers(GROUPS, 2 * width)).astype(dtype)
+    columns = {"transposed": slice(width), "every other column": slice(0, None, 2)}.get(layout, slice(width, 0, -1))
+    for reduce, edges in itertools.product(["sum", "mean", "max"], [EDGES, 0, 257, 1000]):
+        index, src = GRAPHS["power_law"](edges, GROUPS), (4 * numbers(edges, width)).astype(dtype)
+        memory, expected = start.copy("F" if layout == "transposed" else "C"), start.copy()
+        expected[:, columns] = so.scatter(src, index, 0, start[:, columns].copy(), reduce=reduce)
+        so.scatter(src, index, 0, memory[:, columns], reduce=reduce)
+        assert memory.tobytes() == expected.tobytes()
+
+
+def test_a_small_batch_does_not_copy_a_transposed_out():
+    index, src, out = np.arange(400) % 200 * 7, np.ones((400, 16), np.float32), np.zeros((16, GROUPS), np.float32).T
+    for _ in range(3):  # It is compiled and planned first.
+        so.scatter_sum(src, index, 0, out)
+    tracemalloc.start()
+    so.scatter_sum(src, index, 0, out)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < out.nbytes // 20 and (out[index] == 8).all() and out.sum() == 4 * src.size
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_refused_batch_leaves_out_as_it_was(order):
+    out = np.zeros((GROUPS, 16), np.float32, order)
     for _ in range(3):
         with pytest.raises(IndexError, match=f"has {GROUPS} at position 2"):
             so.scatter_sum(np.ones((3, 16), np.float32), np.array([5, 1, GROUPS]), 0, out)

@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .buffers import Buffer
+from .control import loop, when
 from .tables import Table
 from .target import Extent, Tile, target
-from .values import Value
+from .values import Value, minimum
+
+ROWS_TOGETHER = 256  # Their lines stay in the cache from one column to the next.
 
 
 class Axis(NamedTuple):
@@ -47,3 +50,16 @@ def copy_strided(
                 source_row + place.column * inner.source_stride, out.format, 1 if repeats else tile.lanes
             )
             target().store(out_row + place.column * inner.out_stride, value.spread(tile.lanes))
+
+
+def copy_chosen_rows(whole: Table, part: Table, rows: Table, count: Value, width: Value, is_back: bool) -> None:
+    """Row r of `part` stands for row `rows[r]` of `whole`, unless that is negative. Each column is a batch."""
+    runs = (count + (ROWS_TOGETHER - 1)) // ROWS_TOGETHER
+    for task in target().each(runs * width):
+        run, column = divmod(task, width)
+        for number in loop(run * ROWS_TOGETHER, minimum((run + 1) * ROWS_TOGETHER, count)):
+            with when((row := rows[number]) >= 0, likely=True):
+                if is_back:
+                    whole.batch(column)[row] = part.batch(column)[number]
+                else:
+                    part.batch(column)[number] = whole.batch(column)[row]

@@ -198,16 +198,25 @@ class Folding:
     ) -> None:
         extent = extent or self.extent
         reduction = Reduction(message, reducer, outputs, joins, position_format(extent.edges))
-        if self.keys is not None and self.key_rows is None and self.device.skips_empty_groups(reduction, extent):
-            self._check_keys()
-            occupied, groups = copy.copy(self), extent.edges + 1
-            occupied.kind, occupied.segments, occupied.extent = STABLE, None, extent._replace(groups=groups)
-            occupied.keys, rows = self.device.renumber(reduction, self.keys, extent)
-            occupied._traverse(reduction._replace(output_rows=rows), occupied.extent)
+        if self.skips_empty_groups(reduction, extent):
+            occupied, rows = self.occupied(reduction, extent)
+            occupied.traverse(reduction._replace(output_rows=rows), occupied.extent)
         else:
-            self._traverse(reduction, extent)
+            self.traverse(reduction, extent)
 
-    def _traverse(self, reduction: Reduction, extent: Extent) -> None:
+    def skips_empty_groups(self, reduction: Reduction, extent: Extent) -> bool:
+        return self.keys is not None and self.key_rows is None and self.device.skips_empty_groups(reduction, extent)
+
+    def occupied(self, reduction: Reduction, extent: Extent) -> tuple[Folding, Table]:
+        """The groups that have edges, numbered afresh, and the group that each number stands for."""
+        assert self.keys is not None
+        self._check_keys()
+        occupied = copy.copy(self)
+        occupied.kind, occupied.segments, occupied.extent = STABLE, None, extent._replace(groups=extent.edges + 1)
+        occupied.keys, rows = self.device.renumber(reduction, self.keys, extent)
+        return occupied, rows
+
+    def traverse(self, reduction: Reduction, extent: Extent) -> None:
         known = self.segments
         if self.device.checks_before_writing and extent.batches > (self.key_rows.count if self.key_rows else 1):
             self._check_keys()  # That costs little where batches share them, and lets each be written when it is done.

@@ -13,6 +13,7 @@ from .._kernels.formats import FLOATS, position_format, promote, result_format, 
 from .._kernels.messages import Message
 from .._kernels.tables import GROUP
 from .folding import Folding
+from .patching import join_if_sparse
 from .primitive import Primitive, Spec, resized
 from .summarising import summaries, summarise
 
@@ -45,10 +46,13 @@ def _reduce(
     folding = Folding(device, src.shape, *rest[:6], reducer=reducer, joins=start is not None)
     if folding.is_idle(folding.extent.groups):
         return
+    message = Message("product", work_kind(out.format), [folding.operand(src)], folding.winners(winners))
+    joins_in_place = out.steps is not None and start is not None and start.address == out.address and len(outs) == 1
+    if joins_in_place and join_if_sparse(folding, message, reducer, out):
+        return
     result = folding.writable(out)
     if start is not None and start.address != result.address:
         device.copy(start.as_real(), result)
-    message = Message("product", work_kind(out.format), [folding.operand(src)], folding.winners(winners))
     tables = [folding.table(result), *map(folding.positions, outs[1:])]
     summarise(folding, message, reducer, tables, joins=start is not None)
     if len(outs) > 1:

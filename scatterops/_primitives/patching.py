@@ -1,0 +1,27 @@
+"""Adds a small batch to an `out` whose features lie apart, by copying only the rows that it reaches."""
+
+from __future__ import annotations
+
+from .._kernels.buffers import Buffer
+from .._kernels.copying import copy_chosen_rows
+from .._kernels.formats import position_format
+from .._kernels.messages import Message
+from .._kernels.reductions import Reduction
+from .._kernels.tables import Table
+from .folding import Folding
+
+
+def join_if_sparse(folding: Folding, message: Message, reducer: str, out: Buffer) -> bool:
+    """It serves the very calls that would skip the empty groups of a contiguous `out`, and so gives their bits."""
+    device, extent = folding.device, folding.extent
+    reduction = Reduction(message, reducer, [Table(0, 0, 0, out.format)], True, position_format(extent.edges))
+    is_matrix = len(out.shape) == 2 and (folding.start, folding.stop) == (0, 1)
+    if not (is_matrix and out.fold() is None and folding.skips_empty_groups(reduction, extent)):
+        return False
+    occupied, rows = folding.occupied(reduction, extent)
+    patch = device.empty((occupied.extent.groups, extent.width), out.format)
+    whole, part = (device.table(matrix.transposed(), 1, 2).as_bits() for matrix in (out, patch))
+    device.launch(copy_chosen_rows, patch.size, whole, part, rows, extent.edges, extent.width, False)
+    occupied.traverse(reduction._replace(outputs=[device.table(patch)]), occupied.extent)
+    device.launch(copy_chosen_rows, patch.size, whole, part, rows, extent.edges, extent.width, True)
+    return True
