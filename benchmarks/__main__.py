@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import itertools
-import json
 import re
 import sys
 import warnings
@@ -112,20 +110,12 @@ def main() -> None:
             except Exception as error:  # One peer that fails must not cost the whole run.
                 failures.append(f"{label(job)}: {error!r}")
                 progress.write(f"FAILED {failures[-1]}", file=sys.stderr)
+            report.save(results, machine, options.output)  # A run that is killed keeps what is done.
 
-    rows, fixed = [r for r in results if isinstance(r, Row)], [r for r in results if not isinstance(r, Row)]
-    tables = (
-        machine + "\n",
-        report.summary_table(rows),
-        report.costs_table(fixed),
-        report.rows_table(rows),
-    )
-    options.output.mkdir(parents=True, exist_ok=True)
-    (options.output / "results.md").write_text("\n".join(tables))
-    (options.output / "results.json").write_text(json.dumps([dataclasses.asdict(row) for row in rows]))
+    summary, rows = report.save(results, machine, options.output), [r for r in results if isinstance(r, Row)]
     if any(map(report.is_plotted, rows)):
         report.plot(rows, machine, options.output / "speed.png")
-    print("\n".join(tables[:3]), f"Every row is in {options.output / 'results.md'}", sep="\n")
+    print(summary, f"Every row is in {options.output / 'results.md'}", sep="\n")
     if failures:
         sys.exit("\n".join(["These jobs failed:", *failures]))
 

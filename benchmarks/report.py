@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -98,6 +99,16 @@ def costs_table(costs: Sequence[Cost]) -> str:
         for cost in costs
     )
     return _table(("Cost", "Measured", "Limit"), lines)
+
+
+def save(results: Sequence[Row | Cost], machine: str, folder: Path) -> str:
+    """Writes results.md and results.json, and gives the summary that the first begins with."""
+    rows, costs = [r for r in results if isinstance(r, Row)], [r for r in results if isinstance(r, Cost)]
+    summary = "\n".join((machine + "\n", summary_table(rows), costs_table(costs)))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.md").write_text(f"{summary}\n{rows_table(rows)}")
+    (folder / "results.json").write_text(json.dumps([vars(row) for row in rows]))
+    return summary
 
 
 def is_plotted(row: Row) -> bool:
