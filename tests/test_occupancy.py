@@ -108,6 +108,12 @@ def test_an_out_whose_features_lie_apart(layout, width, dtype):
         assert memory.tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("width", [8, 20])
+def test_either_layout_keeps_the_same_of_two_nans(width):
+    src, outs = np.full((1, width), np.nan, np.float32), [np.full((GROUPS, width), -np.nan, "f", o) for o in "CF"]
+    assert len(set(bits_of(so.scatter_sum(src, np.array([0]), 0, out) for out in outs))) == 1
+
+
 def test_a_small_batch_does_not_copy_a_transposed_out():
     index, src, out = np.arange(400) % 200 * 7, np.ones((400, 16), np.float32), np.zeros((16, GROUPS), np.float32).T
     for _ in range(3):  # It is compiled and planned first.

@@ -44,7 +44,7 @@ def are_possible(reduction: Reduction, segments: Segments, tile: Tile, tuning: T
 
 
 def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, chunks: int, threads: int) -> bool:
-    """Short groups would interrupt a braid too often."""
+    """The input must overflow the cache, and leave tasks enough. Short groups would interrupt a braid too often."""
     row_bytes = extent.width * ITEM_SIZE[reduction.message.tables[0].format]
     suits_slabs = SHORTEST_IN_SLABS <= row_bytes <= LONGEST_IN_SLABS
     return (

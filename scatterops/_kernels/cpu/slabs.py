@@ -31,7 +31,8 @@ class Slabs:
         self.chunk, self.segments, self.states = chunk, segments, states
         self.reduction, self.row = chunk.reduction, chunk.row
         (self.features,) = chunk.reduction.message.tables
-        self.leads = host().local(2 * ROWS)  # Where this slab's rows start, and then the next one's, less a row.
+        # Where this slab's rows start. Then the next one's less a row's lines, so that a prefetch runs on into them.
+        self.leads = host().local(2 * ROWS)
 
     def _load(self, number: Any, place: Place) -> State:
         return self.states.load(self.reduction, place._replace(slot=place.slot * ROWS + number), 0)
@@ -95,4 +96,4 @@ class Slabs:
                 self._add(begin, position.get(), openings.get())
             for ended in loop(first, group.get()):
                 self._close(ended, begin)
-            openings.set(openings.get() >> ROWS)
+            openings.set(openings.get() >> ROWS)  # A group that ended with the slab opens the next.
