@@ -89,5 +89,6 @@ def test_an_input_that_is_large_enough_to_bundle(monkeypatch, tune, edges, width
     index, src = np.sort(GRAPHS["power_law"](edges, 3000)), features((edges, width))
     total, _ = expected_of("sum", src, index, 3000)
     reduce = so.segment_coo if size == braid.STRANDS else functools.partial(so.scatter, dim=0)
-    reference.assert_matches(reduce(src, index, dim_size=3000), total, src.dtype, magnitude=1000)
-    assert [call[0] for call in made] == [size]
+    for _ in range(3):  # A repeated call is bundled too.
+        reference.assert_matches(reduce(src, index, dim_size=3000), total, src.dtype, magnitude=1000)
+    assert [call[0] for call in made] == [size] * 3

@@ -215,6 +215,12 @@ def select(condition: Value, yes: Any, no: Any) -> Value:
     return Value(builder().select(condition.node, a.spread(lanes).node, b.spread(lanes).node), a.kind)
 
 
+def blend(mask: Value, yes: Value, no: Any) -> Value:
+    """`select` by arithmetic on the bits, where `mask` is -1 or 0."""
+    bits = mask.to(f"int{BITS[yes.kind]}")
+    return ((yes.view(bits.kind) & bits) | (as_value(no, yes.kind).view(bits.kind) & ~bits)).view(yes.kind)
+
+
 def minimum(a: Any, b: Any) -> Value:
     return select(a < b, a, b)
 

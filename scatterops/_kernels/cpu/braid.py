@@ -6,19 +6,17 @@ Each strand of the braid takes its rows in the order that it would alone, so the
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from ..control import Variable, branch, loop, repeat
 from ..formats import ITEM_SIZE
 from ..merge_path import Chunks
 from ..messages import Edge
 from ..prefetching import CACHE_LINE
-from ..reducers import State
 from ..reductions import Reduction, States
 from ..tables import FEATURE, Table
-from ..target import Place
 from ..values import Value, maximum, minimum, select
 from .chunk import Chunk
+from .interleaving import InterleavedStates
 from .rows import HostRow
 from .target import host
 
@@ -29,16 +27,13 @@ NEVER = 1 << 62
 
 
 class Braid:
-    """Every strand takes a row at each step, until the group of one of them ends.
-
-    `states` is one row, with the strands' vectors in turn.
-    """
+    """Every strand takes a row at each step, until the group of one of them ends."""
 
     def __init__(
         self, reduction: Reduction, offsets: Table, chunks: Chunks, row: HostRow, first: Value, states: States
     ) -> None:
         self.reduction, self.offsets, self.chunks, self.row, self.first = reduction, offsets, chunks, row, first
-        self.states = states
+        self.states = InterleavedStates(reduction, states, STRANDS)
         # What is left of each strand's chunk. `due` has the step at which its group ends, and then the strand's number.
         self.groups, self.begins, self.lasts, self.ends, self.due = (host().local(STRANDS) for _ in range(5))
         self.longest_begin, longest = Variable(0), Variable(0)
@@ -56,12 +51,6 @@ class Braid:
         bounds = (table[strand] for table in (self.groups, self.begins, self.lasts, self.ends))
         return Chunk(self.reduction, self.chunks, self.row, self.first + strand, *bounds)
 
-    def _load(self, strand: Any, place: Place) -> State:
-        return self.states.load(self.reduction, place._replace(slot=place.slot * STRANDS + strand), 0)
-
-    def _store(self, strand: Any, place: Place, state: State) -> None:
-        self.states.store(place._replace(slot=place.slot * STRANDS + strand), 0, state)
-
     def _open(self, strand: Value, group: Value) -> None:
         chunk = self._chunk(strand)
         self.groups[strand] = group
@@ -71,7 +60,7 @@ class Braid:
             with done:  # It goes on with the longest strand's rows, which cost no memory, and its state is ignored.
                 self.due[strand], self.begins[strand] = NEVER, self.longest_begin.get()
         for place in self.row.places(is_hot=True):
-            self._store(strand, place, self.reduction.identity(place.lanes))
+            self.states.store(strand, place, self.reduction.identity(place.lanes))
 
     def _step(self, edges: list[Edge]) -> None:
         tables = [table for table in self.reduction.message.tables if table.per == FEATURE]
@@ -80,7 +69,7 @@ class Braid:
                 for table in tables:
                     if turn * place.lanes * ITEM_SIZE[table.format] % CACHE_LINE == 0:
                         table.prefetch(place, edge.id, BYTES_AHEAD)
-                self._store(strand, place, self.reduction.step(self._load(strand, place), place, edge))
+                self.states.store(strand, place, self.reduction.step(self.states.load(strand, place), place, edge))
 
     def _soonest(self) -> Value:
         return functools.reduce(minimum, [self.due[strand] for strand in range(STRANDS)])
@@ -93,7 +82,7 @@ class Braid:
             for step in loop(steps.get(), until):
                 self._step([Edge(begin + step) for begin in begins])
             steps.set(maximum(steps.get(), until))
-            group, state_at = self.groups[strand], functools.partial(self._load, strand)
+            group, state_at = self.groups[strand], functools.partial(self.states.load, strand)
             self._chunk(strand).close(state_at, group, self.offsets[group], self.offsets[group + 1], is_hot=True)
             self._open(strand, group + 1)
             soonest.set(self._soonest())

@@ -7,7 +7,6 @@ finished from those. Each column takes its rows in the order that it would alone
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from ..control import Variable, loop, repeat, when
 from ..formats import ITEM_SIZE
@@ -16,8 +15,9 @@ from ..prefetching import CACHE_LINE
 from ..reducers import State
 from ..reductions import Segments, States
 from ..target import FIRST_COLUMN, Place
-from ..values import BITS, I64, Value, as_value, maximum, minimum, select
+from ..values import I64, Value, as_value, blend, maximum, minimum, select
 from .chunk import Chunk
+from .interleaving import InterleavedStates
 from .target import host
 
 ROWS = 8
@@ -25,28 +25,17 @@ BYTES_AHEAD = 384  # in each row
 
 
 class Slabs:
-    """`states` is one row, with the vectors of a slab's states in turn."""
-
     def __init__(self, chunk: Chunk, segments: Segments, states: States) -> None:
-        self.chunk, self.segments, self.states = chunk, segments, states
-        self.reduction, self.row = chunk.reduction, chunk.row
+        self.chunk, self.segments, self.reduction, self.row = chunk, segments, chunk.reduction, chunk.row
+        self.states = InterleavedStates(chunk.reduction, states, ROWS)
         (self.features,) = chunk.reduction.message.tables
         # Where this slab's rows start. Then the next one's less a row's lines, so that a prefetch runs on into them.
         self.leads = host().local(2 * ROWS)
 
-    def _load(self, number: Any, place: Place) -> State:
-        return self.states.load(self.reduction, place._replace(slot=place.slot * ROWS + number), 0)
-
-    def _store(self, number: int, place: Place, state: State) -> None:
-        self.states.store(place._replace(slot=place.slot * ROWS + number), 0, state)
-
     def _masked(self, state: State, mask: Value) -> State:
         """The state if `mask` is -1, and the identity if it is 0. `select` would be a branch."""
-        fields = []
-        for field, nothing in zip(state, self.reduction.identity(state[0].lanes), strict=True):
-            bits = mask.to(f"int{BITS[field.kind]}")
-            fields.append(((field.view(bits.kind) & bits) | (nothing.view(bits.kind) & ~bits)).view(field.kind))
-        return tuple(fields)
+        identity = self.reduction.identity(state[0].lanes)
+        return tuple(blend(mask, field, nothing) for field, nothing in zip(state, identity, strict=True))
 
     def _edges(self, begin: Value, end: Value) -> list[Edge]:
         """A short slab repeats its last row."""
@@ -63,18 +52,18 @@ class Slabs:
         for line in self.row.lines(item):
             ahead = line[0].slot * line[0].lanes * item + BYTES_AHEAD
             first_lead = select(ahead < row_bytes, as_value(0), ROWS)
-            states = [self._load(ROWS - 1, place) for place in line]
+            states = [self.states.load(ROWS - 1, place) for place in line]
             for number, edge in enumerate(edges):
                 host().prefetch(self.leads[first_lead + number], ahead)
                 for turn, place in enumerate(line):
                     states[turn] = self.reduction.step(self._masked(states[turn], masks[number]), place, edge)
-                    self._store(number, place, states[turn])
+                    self.states.store(number, place, states[turn])
 
     def _end_of(self, group: Value) -> Value:
         return minimum(self.segments.offsets[minimum(group + 1, self.chunk.stop)], self.chunk.end)
 
     def _state_after(self, number: Value, mask: Value, place: Place) -> State:
-        return self._masked(self._load(number, place), mask)
+        return self._masked(self.states.load(number, place), mask)
 
     def _close(self, group: Value, begin: Value) -> None:
         """A group that ends in the slab from `begin`, or has no row in it."""

@@ -30,6 +30,7 @@ from ..values import (
     U32,
     Value,
     as_value,
+    blend,
     builder,
     call,
     constant,
@@ -262,7 +263,7 @@ class HostTarget(Target):
         kind = f"int{BITS[yes.kind]}"
         signature = ir.FunctionType(ir_type(kind), [ir_type(kind)])
         mask = Value(builder().asm(signature, "", "=r,0", [(-condition.to(kind)).node], side_effect=False), kind)
-        return ((yes.view(kind) & mask) | (as_value(no, yes.kind).view(kind) & ~mask)).view(yes.kind)
+        return blend(mask, yes, no)
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         return _intrinsic("fmuladd", a.spread(total.lanes), b.spread(total.lanes), total)
