@@ -9,6 +9,7 @@ from ._frameworks import accept
 from ._kernels.formats import result_format
 from ._primitives.backend import Array, Backend, Grouping
 from ._primitives.folding import OFFSETS
+from ._replaying import replayed
 from .groups import Groups
 
 LAST_OF_INDEX = Ellipsis  # the `dim` of the segment functions
@@ -90,3 +91,19 @@ class Call:
         if self.out is not None:
             check_agree("the length of out", self.out.shape[self.dim], length, "the index")
         return length
+
+
+@replayed
+def reduced(src: Array, index: Any, out: Array, dim_size: Any, dim: Any, kind: str, reduce: str) -> Array:
+    return Call(src, index, dim, out, kind).reduce(reduce, dim_size)
+
+
+@replayed
+def extremes(src: Array, index: Any, out: Array, dim_size: Any, dim: Any, kind: str, reduce: str) -> Any:
+    """With their positions."""
+    return Call(src, index, dim, out, kind).reduce(reduce, dim_size, with_arg=True)
+
+
+@replayed
+def gathered(src: Array, index: Any, out: Array, _: None, dim: Any, kind: str) -> Array:
+    return Call(src, index, dim, out, kind, is_gather=True).gather()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._calls import Call
+from ._calls import extremes, gathered, reduced
 from ._checks import reduction_named
 from ._primitives.folding import ANY_ORDER
 
@@ -19,7 +19,7 @@ def scatter(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any 
     >>> scatter(np.array([1.0, 2.0, 4.0]), np.array([1, 0, 1]), dim_size=3, reduce="mean")
     array([2. , 2.5, 0. ])
     """
-    return Call(src, index, dim, out, ANY_ORDER).reduce(reduction_named(reduce), dim_size)
+    return reduced(src, index, out, dim_size, dim, ANY_ORDER, reduction_named(reduce))
 
 
 def scatter_sum(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> Any:
@@ -28,7 +28,7 @@ def scatter_sum(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: 
     >>> scatter_sum(np.array([1.0, 2.0, 4.0]), np.array([1, 0, 1]))
     array([2., 5.])
     """
-    return Call(src, index, dim, out, ANY_ORDER).reduce("sum", dim_size)
+    return reduced(src, index, out, dim_size, dim, ANY_ORDER, "sum")
 
 
 def scatter_add(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> Any:
@@ -37,7 +37,7 @@ def scatter_add(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: 
     >>> scatter_add(np.array([1.0, 2.0, 4.0]), np.array([1, 0, 1]))
     array([2., 5.])
     """
-    return Call(src, index, dim, out, ANY_ORDER).reduce("sum", dim_size)
+    return reduced(src, index, out, dim_size, dim, ANY_ORDER, "sum")
 
 
 def scatter_mul(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> Any:
@@ -46,7 +46,7 @@ def scatter_mul(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: 
     >>> scatter_mul(np.array([1.0, 2.0, 4.0]), np.array([1, 0, 1]))
     array([2., 4.])
     """
-    return Call(src, index, dim, out, ANY_ORDER).reduce("mul", dim_size)
+    return reduced(src, index, out, dim_size, dim, ANY_ORDER, "mul")
 
 
 def scatter_mean(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> Any:
@@ -55,7 +55,7 @@ def scatter_mean(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size:
     >>> scatter_mean(np.array([1.0, 2.0, 4.0]), np.array([1, 0, 1]))
     array([2. , 2.5])
     """
-    return Call(src, index, dim, out, ANY_ORDER).reduce("mean", dim_size)
+    return reduced(src, index, out, dim_size, dim, ANY_ORDER, "mean")
 
 
 def scatter_min(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> tuple[Any, Any]:
@@ -64,7 +64,7 @@ def scatter_min(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: 
     >>> scatter_min(np.array([1.0, 2.0, 4.0]), np.array([1, 0, 1]))
     (array([2., 1.]), array([1, 0]))
     """
-    return Call(src, index, dim, out, ANY_ORDER).reduce("min", dim_size, with_arg=True)
+    return extremes(src, index, out, dim_size, dim, ANY_ORDER, "min")
 
 
 def scatter_max(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> tuple[Any, Any]:
@@ -73,7 +73,7 @@ def scatter_max(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: 
     >>> scatter_max(np.array([1.0, 2.0, 4.0]), np.array([1, 0, 1]))
     (array([2., 4.]), array([1, 2]))
     """
-    return Call(src, index, dim, out, ANY_ORDER).reduce("max", dim_size, with_arg=True)
+    return extremes(src, index, out, dim_size, dim, ANY_ORDER, "max")
 
 
 def gather(src: Any, index: Any, dim: int = -1, out: Any = None) -> Any:
@@ -82,4 +82,4 @@ def gather(src: Any, index: Any, dim: int = -1, out: Any = None) -> Any:
     >>> gather(np.array([10.0, 20.0]), np.array([1, 0, 1]))
     array([20., 10., 20.])
     """
-    return Call(src, index, dim, out, ANY_ORDER, is_gather=True).gather()
+    return gathered(src, index, out, None, dim, ANY_ORDER)

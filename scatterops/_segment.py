@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._calls import LAST_OF_INDEX, Call
+from ._calls import LAST_OF_INDEX, extremes, gathered, reduced
 from ._checks import reduction_named
 from ._primitives.folding import OFFSETS, SORTED, STABLE
 
@@ -15,7 +15,7 @@ def segment_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None, red
     >>> segment_coo(np.array([1.0, 2.0, 4.0]), np.array([0, 0, 1]), reduce="max")
     array([2., 4.])
     """
-    return Call(src, index, LAST_OF_INDEX, out, SORTED).reduce(reduction_named(reduce), dim_size)
+    return reduced(src, index, out, dim_size, LAST_OF_INDEX, SORTED, reduction_named(reduce))
 
 
 def segment_sum_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None) -> Any:
@@ -24,7 +24,7 @@ def segment_sum_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None)
     >>> segment_sum_coo(np.array([1.0, 2.0, 4.0]), np.array([0, 0, 1]))
     array([3., 4.])
     """
-    return Call(src, index, LAST_OF_INDEX, out, SORTED).reduce("sum", dim_size)
+    return reduced(src, index, out, dim_size, LAST_OF_INDEX, SORTED, "sum")
 
 
 def segment_add_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None) -> Any:
@@ -33,7 +33,7 @@ def segment_add_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None)
     >>> segment_add_coo(np.array([1.0, 2.0, 4.0]), np.array([0, 0, 1]))
     array([3., 4.])
     """
-    return Call(src, index, LAST_OF_INDEX, out, SORTED).reduce("sum", dim_size)
+    return reduced(src, index, out, dim_size, LAST_OF_INDEX, SORTED, "sum")
 
 
 def segment_mean_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None) -> Any:
@@ -42,7 +42,7 @@ def segment_mean_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None
     >>> segment_mean_coo(np.array([1.0, 2.0, 4.0]), np.array([0, 0, 1]))
     array([1.5, 4. ])
     """
-    return Call(src, index, LAST_OF_INDEX, out, SORTED).reduce("mean", dim_size)
+    return reduced(src, index, out, dim_size, LAST_OF_INDEX, SORTED, "mean")
 
 
 def segment_min_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None) -> tuple[Any, Any]:
@@ -51,7 +51,7 @@ def segment_min_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None)
     >>> segment_min_coo(np.array([1.0, 2.0, 4.0]), np.array([0, 0, 1]))
     (array([1., 4.]), array([0, 2]))
     """
-    return Call(src, index, LAST_OF_INDEX, out, SORTED).reduce("min", dim_size, with_arg=True)
+    return extremes(src, index, out, dim_size, LAST_OF_INDEX, SORTED, "min")
 
 
 def segment_max_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None) -> tuple[Any, Any]:
@@ -60,7 +60,7 @@ def segment_max_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None)
     >>> segment_max_coo(np.array([1.0, 2.0, 4.0]), np.array([0, 0, 1]))
     (array([2., 4.]), array([1, 2]))
     """
-    return Call(src, index, LAST_OF_INDEX, out, SORTED).reduce("max", dim_size, with_arg=True)
+    return extremes(src, index, out, dim_size, LAST_OF_INDEX, SORTED, "max")
 
 
 def gather_coo(src: Any, index: Any, out: Any = None) -> Any:
@@ -69,7 +69,7 @@ def gather_coo(src: Any, index: Any, out: Any = None) -> Any:
     >>> gather_coo(np.array([10.0, 20.0]), np.array([0, 0, 1]))
     array([10., 10., 20.])
     """
-    return Call(src, index, LAST_OF_INDEX, out, STABLE, is_gather=True).gather()
+    return gathered(src, index, out, None, LAST_OF_INDEX, STABLE)
 
 
 def segment_csr(src: Any, indptr: Any, out: Any = None, reduce: str = "sum") -> Any:
@@ -80,7 +80,7 @@ def segment_csr(src: Any, indptr: Any, out: Any = None, reduce: str = "sum") -> 
     >>> segment_csr(np.array([1.0, 2.0, 4.0]), np.array([0, 2, 3]), reduce="max")
     array([2., 4.])
     """
-    return Call(src, indptr, LAST_OF_INDEX, out, OFFSETS).reduce(reduction_named(reduce))
+    return reduced(src, indptr, out, None, LAST_OF_INDEX, OFFSETS, reduction_named(reduce))
 
 
 def segment_sum_csr(src: Any, indptr: Any, out: Any = None) -> Any:
@@ -89,7 +89,7 @@ def segment_sum_csr(src: Any, indptr: Any, out: Any = None) -> Any:
     >>> segment_sum_csr(np.array([1.0, 2.0, 4.0]), np.array([0, 2, 3]))
     array([3., 4.])
     """
-    return Call(src, indptr, LAST_OF_INDEX, out, OFFSETS).reduce("sum")
+    return reduced(src, indptr, out, None, LAST_OF_INDEX, OFFSETS, "sum")
 
 
 def segment_add_csr(src: Any, indptr: Any, out: Any = None) -> Any:
@@ -98,7 +98,7 @@ def segment_add_csr(src: Any, indptr: Any, out: Any = None) -> Any:
     >>> segment_add_csr(np.array([1.0, 2.0, 4.0]), np.array([0, 2, 3]))
     array([3., 4.])
     """
-    return Call(src, indptr, LAST_OF_INDEX, out, OFFSETS).reduce("sum")
+    return reduced(src, indptr, out, None, LAST_OF_INDEX, OFFSETS, "sum")
 
 
 def segment_mean_csr(src: Any, indptr: Any, out: Any = None) -> Any:
@@ -107,7 +107,7 @@ def segment_mean_csr(src: Any, indptr: Any, out: Any = None) -> Any:
     >>> segment_mean_csr(np.array([1.0, 2.0, 4.0]), np.array([0, 2, 3]))
     array([1.5, 4. ])
     """
-    return Call(src, indptr, LAST_OF_INDEX, out, OFFSETS).reduce("mean")
+    return reduced(src, indptr, out, None, LAST_OF_INDEX, OFFSETS, "mean")
 
 
 def segment_min_csr(src: Any, indptr: Any, out: Any = None) -> tuple[Any, Any]:
@@ -116,7 +116,7 @@ def segment_min_csr(src: Any, indptr: Any, out: Any = None) -> tuple[Any, Any]:
     >>> segment_min_csr(np.array([1.0, 2.0, 4.0]), np.array([0, 2, 3]))
     (array([1., 4.]), array([0, 2]))
     """
-    return Call(src, indptr, LAST_OF_INDEX, out, OFFSETS).reduce("min", with_arg=True)
+    return extremes(src, indptr, out, None, LAST_OF_INDEX, OFFSETS, "min")
 
 
 def segment_max_csr(src: Any, indptr: Any, out: Any = None) -> tuple[Any, Any]:
@@ -125,7 +125,7 @@ def segment_max_csr(src: Any, indptr: Any, out: Any = None) -> tuple[Any, Any]:
     >>> segment_max_csr(np.array([1.0, 2.0, 4.0]), np.array([0, 2, 3]))
     (array([2., 4.]), array([1, 2]))
     """
-    return Call(src, indptr, LAST_OF_INDEX, out, OFFSETS).reduce("max", with_arg=True)
+    return extremes(src, indptr, out, None, LAST_OF_INDEX, OFFSETS, "max")
 
 
 def gather_csr(src: Any, indptr: Any, out: Any = None) -> Any:
@@ -134,4 +134,4 @@ def gather_csr(src: Any, indptr: Any, out: Any = None) -> Any:
     >>> gather_csr(np.array([10.0, 20.0]), np.array([0, 2, 3]))
     array([10., 10., 20.])
     """
-    return Call(src, indptr, LAST_OF_INDEX, out, OFFSETS, is_gather=True).gather()
+    return gathered(src, indptr, out, None, LAST_OF_INDEX, OFFSETS)

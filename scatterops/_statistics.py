@@ -4,15 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._calls import Call
+from ._calls import Call, reduced
 from ._checks import check_format
 from ._primitives.folding import STABLE
+from ._replaying import replayed
 
 
-def _softmax(src: Any, index: Any, dim: int, dim_size: Any, formula: str) -> Any:
+@replayed
+def _softmax(src: Any, index: Any, _: None, dim_size: Any, dim: int, formula: str) -> Any:
     call = Call(src, index, dim, None, STABLE)
     check_format(call.format, formula)
     return call.backend.softmax(call.src, call.grouping(dim_size), formula)
+
+
+@replayed
+def _quantile(src: Any, index: Any, _: None, dim_size: Any, dim: int, q: float) -> Any:
+    call = Call(src, index, dim, None, STABLE)
+    check_format(call.format, "a quantile")
+    return call.backend.quantile(call.src, call.grouping(dim_size), q)
 
 
 def scatter_softmax(src: Any, index: Any, dim: int = -1, dim_size: Any = None) -> Any:
@@ -21,7 +30,7 @@ def scatter_softmax(src: Any, index: Any, dim: int = -1, dim_size: Any = None) -
     >>> scatter_softmax(np.array([3.0, 7.0, 3.0]), np.array([1, 0, 1]))
     array([0.5, 1. , 0.5])
     """
-    return _softmax(src, index, dim, dim_size, "softmax")
+    return _softmax(src, index, None, dim_size, dim, "softmax")
 
 
 def scatter_log_softmax(src: Any, index: Any, dim: int = -1, eps: float = 1e-12, dim_size: Any = None) -> Any:
@@ -30,7 +39,7 @@ def scatter_log_softmax(src: Any, index: Any, dim: int = -1, eps: float = 1e-12,
     >>> scatter_log_softmax(np.array([3.0, 7.0, 3.0]), np.array([1, 0, 1])).round(3)
     array([-0.693,  0.   , -0.693])
     """
-    return _softmax(src, index, dim, dim_size, "log_softmax")
+    return _softmax(src, index, None, dim_size, dim, "log_softmax")
 
 
 def scatter_logsumexp(
@@ -41,7 +50,7 @@ def scatter_logsumexp(
     >>> scatter_logsumexp(np.array([1000.0, 7.0, 1000.0]), np.array([1, 0, 1])).round(3)
     array([   7.   , 1000.693])
     """
-    return Call(src, index, dim, out, STABLE).reduce("logsumexp", dim_size)
+    return reduced(src, index, out, dim_size, dim, STABLE, "logsumexp")
 
 
 def scatter_var(
@@ -52,7 +61,7 @@ def scatter_var(
     >>> scatter_var(np.array([1.0, 7.0, 5.0]), np.array([1, 0, 1]))
     array([0., 8.])
     """
-    return Call(src, index, dim, out, STABLE).reduce("var" if unbiased else "biased_var", dim_size)
+    return reduced(src, index, out, dim_size, dim, STABLE, "var" if unbiased else "biased_var")
 
 
 def scatter_std(
@@ -63,7 +72,7 @@ def scatter_std(
     >>> scatter_std(np.array([1.0, 7.0, 5.0]), np.array([1, 0, 1]), unbiased=False)
     array([0., 2.])
     """
-    return Call(src, index, dim, out, STABLE).reduce("std" if unbiased else "biased_std", dim_size)
+    return reduced(src, index, out, dim_size, dim, STABLE, "std" if unbiased else "biased_std")
 
 
 def scatter_quantile(src: Any, index: Any, q: Any, dim: int = -1, dim_size: Any = None) -> Any:
@@ -76,9 +85,7 @@ def scatter_quantile(src: Any, index: Any, q: Any, dim: int = -1, dim_size: Any 
         raise TypeError(f"q must be a scalar, not {q!r}")
     if not 0 <= float(q) <= 1:
         raise ValueError(f"q must be in [0, 1], not {q}")
-    call = Call(src, index, dim, None, STABLE)
-    check_format(call.format, "a quantile")
-    return call.backend.quantile(call.src, call.grouping(dim_size), float(q))
+    return _quantile(src, index, None, dim_size, dim, float(q))
 
 
 def scatter_median(src: Any, index: Any, dim: int = -1, dim_size: Any = None) -> Any:

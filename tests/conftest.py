@@ -42,6 +42,13 @@ def torch_device(request):
     return require(request.param).device
 
 
+@pytest.fixture(autouse=True)
+def _plan_without_a_ration(monkeypatch):
+    """So that the path of a call does not depend on the clock."""
+    monkeypatch.setattr(replay, "SECONDS_FOR_A_PLAN", 0)
+    monkeypatch.setattr(replay.Plans, "booked_until", 0)
+
+
 @pytest.fixture
 def tune(monkeypatch):
     """Sets the tuning whatever the processor is. Plans that were made before are out of reach meanwhile."""
@@ -49,6 +56,6 @@ def tune(monkeypatch):
     def use(tuning):
         for module in (host, launching):
             monkeypatch.setattr(module, "tuning", lambda: tuning)
-        monkeypatch.setattr(replay, "_plans_for", functools.cache(lambda *kind: []))
+        monkeypatch.setattr(replay, "plans_for", functools.cache(replay.plans_for.__wrapped__))
 
     return use

@@ -7,6 +7,7 @@ import numpy as np
 import scatterops as so
 from scatterops._frameworks.numpy import NumPy
 from scatterops._kernels.arguments import pack
+from scatterops._kernels.cpu import replay
 
 from .libraries import BFLOAT16, E4M3
 
@@ -51,10 +52,11 @@ def launches_on_cuda(monkeypatch):
     monkeypatch.setattr(device.CudaDevice, "_launch", record)
     monkeypatch.setattr(NumPy, "open", lambda self, array, ordinal: device.CudaDevice(ordinal, self.allocate, 0))
     monkeypatch.setattr(NumPy, "reads_at_once", lambda self, array: False)
+    stop_replaying(monkeypatch)
     call_every_kernel()
     return [(*key, words) for key, words in launches.items()]
 
 
 def stop_replaying(monkeypatch):
     """Every CPU call then takes the ordinary code."""
-    monkeypatch.setattr("scatterops._kernels.cpu.replay._plans_for", lambda *kind: [])
+    monkeypatch.setattr(replay, "plans_for", lambda *kind: replay.Plans())

@@ -186,8 +186,7 @@ def test_reductions_on_rare_paths(takes_rare_paths, kind, seed):
     check_reduction(require("numpy"), kind, seed)
 
 
-@given(KINDS, SEEDS)
-def test_gathers(library, kind, seed):
+def check_gather(library, kind, seed):
     source = Source(kind, seed, library)
     family = source.kind.pick(["scatter", "coo", "csr"])
     call, dtype = Grouped(source, family), source.dtype(NUMBERS)
@@ -205,7 +204,11 @@ def test_gathers(library, kind, seed):
 
 
 @given(KINDS, SEEDS)
-def test_statistics(library, kind, seed):
+def test_gathers(library, kind, seed):
+    check_gather(library, kind, seed)
+
+
+def check_statistic(library, kind, seed):
     source = Source(kind, seed, library)
     name = source.kind.pick(["softmax", "log_softmax", "logsumexp", "var", "std", "quantile"])
     call, dtype = Grouped(source, "scatter"), source.dtype(FLOATS)
@@ -223,6 +226,19 @@ def test_statistics(library, kind, seed):
     options |= {} if start is None else {"out": source.hold(start)}
     result = getattr(so, f"scatter_{name}")(source.hold(src), call.index, dim=call.dim, dim_size=call.size, **options)
     reference.assert_matches(library.read(result), expected, result_type)
+
+
+@given(KINDS, SEEDS)
+def test_statistics(library, kind, seed):
+    check_statistic(library, kind, seed)
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch"])
+@given(KINDS, SEEDS)
+def test_replayed_calls(name, kind, seed):
+    """The second call of a kind is planned, and the third replayed."""
+    for check in [check_reduction, check_gather, check_statistic] * 3:
+        check(require(name), kind, seed)
 
 
 def promoted(a, b):

@@ -1,9 +1,12 @@
 """Inputs large enough for chunks, threads, warps and trees, on both devices."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import scatterops as so
+from scatterops._frameworks.numpy import NUMPY
 from scatterops._frameworks.registry import framework_of
 from scatterops._kernels.cpu import device as host
 from scatterops._primitives.folding import STABLE
@@ -12,6 +15,7 @@ from scatterops._primitives.grouped import REDUCE_GRADIENT
 from . import reference
 from .graphs import GRAPHS, offsets_of
 from .libraries import BFLOAT16, E4M3, E5M2
+from .paths import between_guard_pages
 from .samples import expected_of, features
 from .specialisations import stop_replaying
 
@@ -258,3 +262,16 @@ def test_many_slices_of_narrow_rows_into_few_groups(groups):
     reference.assert_matches(so.scatter_mean(src, index, 0), expected_of("mean", src, index, groups)[0], src.dtype)
     for found, expected in zip(so.scatter_max(src, index, 0), expected_of("max", src, index, groups), strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", [f"{sign}{size}" for sign in "iu" for size in (1, 2, 4, 8)])
+def test_the_largest_entry_is_found_wherever_it_lies(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    for length in (1, 31, 32, 70, 200_003):
+        index = between_guard_pages(np.full(length, low, dtype), at_end=True)
+        assert NUMPY.end_of(index) == low
+        for position in {*range(min(length, 70)), length // 2, length - 1}:
+            index[position] = high
+            assert NUMPY.end_of(index) == NUMPY.end_of(index[::-1]) == high
+            index[position] = low

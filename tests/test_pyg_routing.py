@@ -15,6 +15,7 @@ from torch_geometric import nn, utils
 from scatterops._calls import Call
 from scatterops.pyg import _worth, disable, enable
 
+from .specialisations import stop_replaying
 from .test_pyg import (
     EDGES,
     NODES,
@@ -31,6 +32,7 @@ from .test_pyg import (
 
 @pytest.fixture
 def routed(monkeypatch):
+    stop_replaying(monkeypatch)
     yield count_calls(monkeypatch, Call, "grouping")
     disable()
 

@@ -1,9 +1,13 @@
 """A plan made for one length must give, at any other, exactly what the ordinary code gives."""
 
+import types
+
 import numpy as np
 import pytest
 
 import scatterops as so
+from scatterops._frameworks import Framework
+from scatterops._frameworks.numpy import NumPy
 from scatterops._kernels.cpu import replay, tiling
 from scatterops._kernels.unknowns import Script
 
@@ -27,6 +31,8 @@ def calls_on(edges, nodes, row):
         so.segment_mean_coo(src, np.sort(index), dim_size=nodes),
         so.segment_csr(src, indptr),
         so.gather_csr(x, indptr),
+        so.scatter_mul(src, index.astype(np.int32), 0),
+        so.gather(x, so.Groups.from_indptr(indptr), 0),
         so.scatter_softmax(src, so.Groups(index, nodes), 0),
         so.scatter_median(src, index, 0, nodes),
         so.propagate(x, so.Graph(ends, nodes), src),
@@ -39,8 +45,17 @@ def calls_on(edges, nodes, row):
     ]
 
 
+@pytest.fixture(params=["whole calls", "primitives"])
+def level(request, monkeypatch):
+    """Without a sketch, as for arrays of several libraries, only the primitive is replayed. Gives the levels."""
+    replay.plans_for.cache_clear()
+    if request.param == "primitives":
+        monkeypatch.setattr(NumPy, "sketch", Framework.sketch)
+    return 1 if request.param == "primitives" else 2
+
+
 @pytest.mark.parametrize("row", [(), (24,)])
-def test_plans_hold_at_every_length(row, monkeypatch):
+def test_plans_hold_at_every_length(level, row, monkeypatch):
     replayed = [calls_on(*lengths, row) for lengths in LENGTHS]
     stop_replaying(monkeypatch)
     for lengths, found in zip(LENGTHS, replayed, strict=True):
@@ -48,17 +63,16 @@ def test_plans_hold_at_every_length(row, monkeypatch):
             np.testing.assert_array_equal(result, expected, strict=True)
 
 
-def test_one_plan_serves_batches_of_changing_length(monkeypatch):
-    replay._plans_for.cache_clear()
-    planned = calls_to(monkeypatch, replay._Planner, "plan")
+def test_one_plan_serves_batches_of_changing_length(level, monkeypatch):
+    planned = calls_to(monkeypatch, replay.Planner, "__init__")
     for edges in range(100, 140):
         assert so.scatter_sum(np.ones((edges, 8)), np.arange(edges) // 4, 0).sum() == 8 * edges
-    assert len(planned) == 1
+    assert len(planned) == level
     with pytest.raises(IndexError, match="has 24 at position 96"):
         so.scatter_sum(np.ones((100, 8)), np.arange(100) // 4, 0, dim_size=24)
 
 
-def test_a_replayed_call_checks_before_it_writes_to_out():
+def test_a_replayed_call_checks_before_it_writes_to_out(level):
     x, out = np.ones((4, 3)), np.zeros((100, 3))
     for _ in range(3):
         assert so.gather(x, np.zeros(100, int), 0).all() and so.gather(x, np.zeros(100, int), 0, out.copy()).all()
@@ -67,17 +81,27 @@ def test_a_replayed_call_checks_before_it_writes_to_out():
         assert not out.any()
 
 
-def test_a_large_out_does_not_prevent_a_plan(monkeypatch):
-    replay._plans_for.cache_clear()
-    planned, out = calls_to(monkeypatch, replay._Planner, "plan"), np.zeros(replay.LARGE, np.float32)
+def test_a_large_out_does_not_prevent_a_plan(level, monkeypatch):
+    planned, out = calls_to(monkeypatch, replay.Planner, "__init__"), np.zeros(replay.LARGE, np.float32)
     for edges in range(100, 110):
         so.scatter_sum(np.ones(edges, np.float32), np.arange(edges), out=out)
-    assert len(planned) == 1 and out[98:111].tolist() == [10, 10, *range(9, 0, -1), 0, 0]
+    assert len(planned) == level and out[98:111].tolist() == [10, 10, *range(9, 0, -1), 0, 0]
+
+
+def test_planning_is_rationed(level, monkeypatch):
+    monkeypatch.setattr(replay, "SECONDS_FOR_A_PLAN", 1)
+    planned = calls_to(monkeypatch, replay.Planner, "__init__")
+    for seconds, plans in [(0, replay.PLANS_AT_ONCE + 1), (5, 5)]:
+        monkeypatch.setattr(replay, "time", types.SimpleNamespace(monotonic=lambda now=seconds: now))
+        planned.clear()
+        for length in [*range(1, 300)] * 2:
+            assert so.scatter_sum(np.ones((2, length)), np.zeros(length, int)).tolist() == [[length]] * 2
+        assert len(planned) == plans
 
 
 def test_a_plan_may_be_the_first_to_meet_a_width():
     """The empty call launches nothing, so the next one is planned before any tile of its width is known."""
-    replay._plans_for.cache_clear()
+    replay.plans_for.cache_clear()
     tiling._tile.cache_clear()
     for rows in (0, 5, 7, 7):
         codes, scale = so.quantize(np.full((rows, 11), 896, np.float32), E4M3, per_row=True)

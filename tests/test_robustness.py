@@ -79,7 +79,7 @@ with concurrent.futures.ThreadPoolExecutor(8) as pool:
 def test_a_cache_that_is_raced_and_then_damaged(tmp_path):
     for process in [start_python(PARALLEL_CALL + "check()", NUMBA_CACHE_DIR=tmp_path) for _ in range(4)]:
         output_of(process)
-    first, second = entries = sorted((tmp_path / "scatterops").iterdir())
+    first, second, _ = entries = sorted((tmp_path / "scatterops").iterdir())
     whole = second.read_bytes()
     first.write_bytes(first.read_bytes()[:100])
     second.write_bytes(whole[:2000] + bytes(500) + whole[2500:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,15 @@ from .._kernels.buffers import HOST, Buffer, Shape
 from .._kernels.cpu.replay import ReplayingDevice
 from .._kernels.device import Device
 from .._primitives.backend import Array, Backend
+from .._primitives.primitive import Primitive
 from .registry import framework_of
 from .running import run
+
+# Runs a function of the arrays that computes a primitive's outputs, and records it for their gradients.
+Differentiate = Callable[[Primitive, Sequence[Array], Sequence[Any], Callable[..., list[Array]]], list[Array]]
+# Of several arrays: all that decides their views but their lengths and addresses; those two of each in turn; and the
+# way to their gradients, if any is needed.
+Sketch = tuple[list[Any], list[int], Differentiate | None]
 
 
 @functools.cache
@@ -65,6 +73,17 @@ class Framework(Backend):
 
     def backend(self, *arrays: Array) -> Backend:
         return self
+
+    def sketch(self, arrays: Sequence[Array], has_out: bool) -> Sketch | None:
+        """For a call that can be replayed: each array is None or plainly in the CPU's memory, and nothing traces it.
+
+        With an `out` they must be contiguous, since only NumPy can tell whether strided arrays overlap.
+        """
+        return None
+
+    def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
+        """For the plans of a library that has sketches: what makes a CPU array, its arguments, and the address."""
+        raise NotImplementedError
 
     def view_for_other(self, array: Array, name: str) -> Buffer:
         """The view for a call whose result belongs to another library."""

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._kernels.buffers import HOST, Buffer, Shape
-from .._kernels.formats import FP8_LARGEST, ITEM_SIZE
+from .._kernels.formats import FP8_LARGEST
 from .._primitives.backend import Array
-from .base import Framework
+from .base import Framework, Sketch
+from .compiling import is_compiling
 from .recycling import RECYCLER, WORTH_RECYCLING, Block
 from .registry import FRAMEWORKS, framework_named
 
@@ -49,6 +51,12 @@ def aligned_bytes(size: int) -> Array:
     return memory[skipped : skipped + size]
 
 
+def _empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    array = np.empty(shape, dtype)
+    # A row that straddles cache lines costs one more to read.
+    return array if array.nbytes < WORTH_ALIGNING else aligned_bytes(array.nbytes).view(dtype).reshape(shape)
+
+
 class NumPy(Framework):
     name = "numpy"
     array_type = np.ndarray
@@ -71,11 +79,31 @@ class NumPy(Framework):
         steps = None if flags.c_contiguous else array.strides
         return Buffer(array.ctypes.data, array.shape, steps, name_of(array.dtype), HOST, array, flags.writeable)
 
+    def sketch(self, arrays: Sequence[Array], has_out: bool) -> Sketch | None:
+        if is_compiling():
+            return None
+        layouts: list[Any] = []
+        numbers: list[int] = []
+        for array in arrays:
+            if array is None:
+                layouts.append(None)
+                continue
+            if type(array) is not np.ndarray or not (shape := array.shape) or not (dtype := array.dtype).isnative:
+                return None
+            flags = array.flags
+            steps = None if flags.c_contiguous else array.strides
+            if steps and has_out:
+                return None
+            layouts += dtype, shape[1:], steps, flags.writeable
+            numbers += shape[0], array.ctypes.data
+        return layouts, numbers, None
+
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
-        array = np.empty(shape, dtype_named(format))
-        if array.nbytes >= WORTH_ALIGNING:  # A row that straddles cache lines costs one more to read.
-            array = aligned_bytes(array.size * ITEM_SIZE[format]).view(array.dtype).reshape(shape)
+        array = _empty(shape, dtype_named(format))
         return Buffer(array.ctypes.data, shape, None, format, HOST, array)
+
+    def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
+        return _empty, (shape, dtype_named(format)), "ctypes.data"
 
     def address_of(self, array: Array) -> int:
         return array.ctypes.data

@@ -120,8 +120,10 @@ class Buffer:
         if self.ordinal != other.ordinal:
             return False
         if self.steps is None and other.steps is None:  # Asking NumPy would take a third of a small call.
-            ends = (buffer.address + buffer.size * ITEM_SIZE[buffer.format] for buffer in (self, other))
-            return max(self.address, other.address) < min(ends)
+            first, second = (buffer.size * ITEM_SIZE[buffer.format] for buffer in (self, other))
+            gap = other.address - self.address
+            # One test of both signs, so that a replayed call need not know which comes first.
+            return (gap - first) & (-gap - second) < 0 and first > 0 and second > 0
         return np.shares_memory(self.as_numpy(), other.as_numpy())
 
     def overlaps_itself(self) -> bool:

@@ -32,6 +32,16 @@ class Script:
             self.add(line, is_late)
         return holds
 
+    def hoist(self, result: Any, value: int, memo: str) -> Unknown:
+        """Makes the lines so far early ones. They give `result`, and are skipped where `memo` holds it already."""
+        self.early += [f"if {memo} is None:", *(f"    {line}" for line in self.late), f"    {memo} = {result!r}"]
+        self.late.clear()
+        return self.unknown(memo, value)
+
+    def enclose(self, header: str) -> None:
+        """Makes the late lines so far the body of an inner function."""
+        self.late[:] = [f"def {header}:", *(f"    {line}" for line in self.late)]
+
     def function(self, parameters: str, constants: dict[str, Any]) -> Callable[..., Any]:
         exec("\n    ".join([f"def replay({parameters}):", *self.early, *self.late]), constants)
         return constants.pop("replay")

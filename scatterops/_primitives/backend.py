@@ -57,7 +57,7 @@ class Edges(NamedTuple):
         return Edges(self.targets, self.sources, self.by_source, self.by_target)
 
 
-def _possible(length: int) -> int:
+def possible(length: int) -> int:
     """Refusing these at once keeps every size within the kernels' 64 bits."""
     if length >= 2**56:
         raise MemoryError(f"a length of {length} is too large to allocate")
@@ -81,11 +81,11 @@ class Backend:
 
     def size_for(self, index: Array) -> Any:
         """How many groups an index needs. A negative entry is left for the kernel to report."""
-        return _possible(max(self.end_of(index, False) + 1, 0))
+        return possible(max(self.end_of(index, False) + 1, 0))
 
     def length_for(self, indptr: Array) -> Any:
         """How many rows offsets cover."""
-        return _possible(max(self.end_of(indptr, True), 0))
+        return possible(max(self.end_of(indptr, True), 0))
 
     def reads_at_once(self, array: Array) -> bool:
         """Whether the array's values are at hand, with no device to wait for and no trace to break."""
@@ -95,7 +95,7 @@ class Backend:
         raise NotImplementedError
 
     def as_size(self, value: Any) -> Any:
-        return _possible(operator.index(value))
+        return possible(operator.index(value))
 
     def is_negative(self, size: Any) -> bool:
         return size < 0

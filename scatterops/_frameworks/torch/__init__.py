@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import numpy as np
 import torch
 
+from ..._kernels.buffers import Shape
 from ..._primitives.backend import Array, Backend
+from ..base import Sketch
 from ..registry import FRAMEWORKS
 from . import floor, internals, portable  # noqa: F401
+from .allocation import host_allocator
+from .autograd import differentiate
 from .backends import DISPATCHED, EAGER
-from .tensors import Tensors
+from .tensors import DTYPES, Tensors
 
 
 def _indirect(arrays: tuple[Array, ...]) -> Backend:
@@ -31,6 +38,32 @@ class Torch(Tensors):
             elif isinstance(array, torch.Tensor):
                 return _indirect(arrays)
         return EAGER if needs_graph and torch.is_grad_enabled() else self
+
+    def sketch(self, arrays: Sequence[Array], has_out: bool) -> Sketch | None:
+        if torch.compiler.is_compiling() or internals.is_transforming() or internals.is_dynamo_watching():
+            return None
+        layouts: list[Any] = []
+        numbers: list[int] = []
+        needs_graph = False
+        for array in arrays:
+            if array is None:
+                layouts.append(None)
+                continue
+            if not internals.holds_its_values_on_cpu(array):
+                return None
+            dtype, shape, address = array.dtype, (*array.shape,), array.data_ptr()
+            steps = None if array.is_contiguous() else array.stride()
+            if not shape or address == array.storage_offset() * dtype.itemsize or (steps and has_out):
+                return None
+            layouts += dtype, shape[1:], steps
+            numbers += shape[0], address
+            needs_graph = needs_graph or array.requires_grad
+        if not (needs_graph and torch.is_grad_enabled()):
+            return layouts, numbers, None
+        return None if has_out else (layouts, numbers, differentiate)
+
+    def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
+        return *host_allocator(shape, DTYPES[format]), "data_ptr()"
 
     def address_of(self, array: Array) -> int:
         return 0 if portable.lacks_kernels(array) else super().address_of(array)

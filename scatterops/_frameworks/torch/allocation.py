@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -58,3 +60,14 @@ def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
             return internals.empty_on_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
         RECYCLER.make_room()
     return _on_huge_pages(shape, strides, dtype)
+
+
+def host_allocator(shape: Shape, dtype: torch.dtype) -> tuple[Callable[..., torch.Tensor], tuple[Any, ...]]:
+    """The shortest way to `host_tensor`, for a plan that does not know every length."""
+    if (
+        shape
+        and all(type(length) is int for length in shape[1:])
+        and math.prod(shape) * dtype.itemsize < WORTH_HUGE_PAGES
+    ):
+        return internals.empty_on_cpu, (shape, _c_order(shape[1:]), dtype)
+    return host_tensor, (shape, dtype)

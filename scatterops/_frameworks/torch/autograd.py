@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..._primitives.backend import Array
-from ..._primitives.derivatives import MOST_OPERANDS, Rule
-from ..._primitives.primitive import Spec
+from ..._primitives.derivatives import MOST_OPERANDS, Rule, rule_for
+from ..._primitives.primitive import Primitive, Spec
 from ..registry import framework_of
 from . import internals
 from .tensors import FORMATS
@@ -53,6 +53,13 @@ class ScatterOps(internals.SingleLevelFunction):
             saved = [None if tensor is None else internals.primal(tensor) for tensor in ctx.saved_tensors]
             tangent = _rule(ctx, saved, tangents[_LEADING:]).forward(tangents[_LEADING:])
         return (tangent, *[None] * ctx.extras)
+
+
+def differentiate(
+    primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any], compute: Callable[..., list[Array]]
+) -> list[Array]:
+    rule = rule_for(primitive.name, options)
+    return compute(tensors) if rule is None else list(ScatterOps.apply(rule, options, compute, *tensors))
 
 
 class Adopt(internals.SingleLevelFunction):

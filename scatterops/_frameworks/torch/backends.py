@@ -9,13 +9,12 @@ import torch
 
 from ..._kernels.values import I64
 from ..._primitives.backend import Array
-from ..._primitives.derivatives import rule_for
 from ..._primitives.derivatives.grouped import ReduceRule
 from ..._primitives.primitive import Primitive
 from ..registry import framework_of
 from ..running import check_out, public_name
 from . import internals
-from .autograd import Adopt, ScatterOps
+from .autograd import Adopt, differentiate
 from .operators import OPERATORS
 from .tensors import KERNELS, TorchCalculus, as_tensor
 
@@ -82,8 +81,7 @@ class Eager(_Differentiating):
         def compute(arrays: Sequence[Array]) -> list[Array]:
             return KERNELS.call(primitive, arrays, options, out)
 
-        rule = rule_for(primitive.name, options)
-        return compute(tensors) if rule is None else list(ScatterOps.apply(rule, options, compute, *tensors))
+        return differentiate(primitive, tensors, options, compute)
 
     @internals.opaque
     def run_into(

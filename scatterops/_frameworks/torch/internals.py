@@ -64,6 +64,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor)
 
 
+def holds_its_values_on_cpu(tensor: torch.Tensor) -> bool:
+    """Like `is_plain`, with nothing left to apply to them."""
+    if not (type(tensor) in _PLAIN_TYPES and tensor.is_cpu and torch._C._has_storage(tensor)):
+        return False
+    return not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
+
+
 def has_own_memory(tensor: torch.Tensor) -> bool:
     """Like `is_plain`, and also true of a subclass that leaves the operators alone."""
     is_dispatched = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -138,6 +145,13 @@ def outside_transforms() -> Iterator[None]:
             torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
         with torch._C._DisableFuncTorch(), _disable_current_modes(), torch.inference_mode(False):
             yield
+
+
+def is_dynamo_watching() -> bool:
+    """Whether it would trace the next Python call, as it does after a graph break."""
+    if (callback := _swap_frame_callback(None)) is not None:
+        _swap_frame_callback(callback)
+    return callback is not None
 
 
 def opaque(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,8 +14,10 @@ from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Device, Kernel
 from ..faults import raise_fault
+from ..values import U64
 from . import pages, threads
 from .compiler import Compiled, compiled, tuning
+from .largest import KEYS_IN_AN_ITEM, find_largest
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
 
 ITEMS_FOR_A_THREAD = 16384  # less than this is done before another thread has woken
@@ -38,6 +40,7 @@ def job_header(claims: int) -> tuple[int, int, int]:
 
 class Launcher(Device):
     free = room = 0  # what is left of the last small block of scratch
+    end: int | None = None  # of the index, once a plan has read it
 
     def thread_count(self) -> int:
         return threads.thread_count()
@@ -80,7 +83,12 @@ class Launcher(Device):
         return int(pages.is_present(address))
 
     def largest(self, index: Buffer) -> int:
-        return int(index.as_numpy().max())
+        ranked, keys = self.scratch(8), self.table(index, 0, len(index.shape))
+        self.launch(find_largest, index.size // KEYS_IN_AN_ITEM, keys, index.size, ranked)
+        return self.word_at(ranked) - (0 if index.format == U64 else 2**63)
+
+    def word_at(self, address: int) -> int:
+        return ctypes.c_uint64.from_address(address).value
 
     def to_host(self, buffer: Buffer) -> np.ndarray:
         return buffer.as_numpy()

@@ -6,6 +6,8 @@ Planning runs the ordinary code on `Unknown` lengths and addresses. A plan is th
 from __future__ import annotations
 
 import functools
+import itertools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,62 +15,73 @@ from ..buffers import HOST, Buffer, Shape
 from ..device import Operation
 from ..faults import raise_fault
 from ..unknowns import Script
+from . import threads
 from .compiler import Compiled
 from .device import HostDevice
-from .launching import WORTH_THREADS, job_header, job_layout
+from .launching import CLAIMS_FOR_A_THREAD, WORTH_THREADS, job_header, job_layout
 from .locality import LARGE
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
+PLANS_AT_ONCE, SECONDS_FOR_A_PLAN = 256, 0.03  # Making one takes about a millisecond.
 Plan = Callable[[HostDevice, Sequence[Buffer | None], Sequence[Any], Buffer | None], list[Buffer] | None]
 
 
-class _Planner(HostDevice):
+class Planner(HostDevice):
+    """Writes down what a call would allocate and launch. Each buffer's `owner` is its name in the script."""
+
     def __init__(self) -> None:
         super().__init__(HOST, self._allocate)
-        self.script = Script()
-        self.constants: dict[str, Any] = {"raise_fault": raise_fault}
+        self.script, self.numbers = Script(), itertools.count(1)
+        self.constants: dict[str, Any] = {"raise_fault": raise_fault, "threads": threads}
 
-    def _constant(self, value: Any) -> str:
+    def constant(self, value: Any) -> str:
         name = f"c{len(self.constants)}"
         self.constants[name] = value
         return name
 
-    def _new_name(self, expression: str) -> str:
-        name = f"m{len(self.script.late)}"
+    def new_name(self, expression: str) -> str:
+        name = f"m{next(self.numbers)}"
         self.script.add(f"{name} = {expression}")
         return name
 
-    def _address(self, expression: str) -> Any:
+    def address_from(self, expression: str) -> Any:
         # As with real ones, no two are equal.
-        return self.script.unknown(expression, -len(self.script.late) << 48, is_late=True)
+        return self.script.unknown(expression, -next(self.numbers) << 48, is_late=True)
 
     def _allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
-        name = self._new_name(f"device.empty({shape!r}, {format!r})")
-        return Buffer(self._address(f"{name}.address"), shape, None, format, HOST, name)
+        name = self.new_name(f"device.empty({shape!r}, {format!r})")
+        return Buffer(self.address_from(f"{name}.address"), shape, None, format, HOST, name)
 
     def scratch(self, size: int) -> int:
-        return self._address(self._new_name(f"device.scratch({size!r})"))
+        return self.address_from(self.new_name(f"device.scratch({size!r})"))
 
     def is_present(self, address: int) -> Any:
         return self.script.unknown(f"device.is_present({address!r})", 0, is_late=True)
 
+    def word_at(self, address: int) -> Any:
+        return self.script.unknown(f"device.word_at({address!r})", 0, is_late=True)
+
     def thread_count(self) -> Any:
-        return self.script.unknown("device.thread_count()", super().thread_count())
+        return self.script.unknown("threads.thread_count()", super().thread_count())
 
     def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
-        if items >= WORTH_THREADS:
-            self.script.add(f"device.start({self._constant(kernel)}, {items!r}, {tuple(words)!r})")
-            return
-        # What `start` does on one thread, written out: calling it would add 2% to a small call for each kernel.
-        job_type, write, call = map(self._constant, (*job_layout(len(words)), kernel.call))
-        arguments = ", ".join(map(repr, (*job_header(1), *words)))
-        self.script.add(f"job = {job_type}(); {write}(job, {arguments}); {call}(job)")
-        self.script.add("if job[0]: raise_fault(job)")
+        """Writes out what the launcher does. With cold caches, each Python function that a call enters costs 5 us."""
+        count = self.thread_count() if items >= WORTH_THREADS else 1
+        job_type, write, compiled = map(self.constant, (*job_layout(len(words)), kernel))
+        arguments = ", ".join(map(repr, (*job_header(count * CLAIMS_FOR_A_THREAD if count > 1 else 1), *words)))
+        self.script.add(f"job = {job_type}(); {write}(job, {arguments})")
+        if count > 1:
+            self.script.add(f"threads.run({compiled}, job, {count!r}, device.held)")
+            self.script.add(f"if job[0]: device.start({compiled}, 0, {tuple(words)!r})")
+        else:
+            self.script.add(f"{self.constant(kernel.call)}(job)")
+            self.script.add("if job[0]: raise_fault(job)")
 
-    def stand_in(self, buffer: Buffer, name: str) -> Buffer:
-        length: Any = [self.script.unknown(f"{name}.shape[0]", length) for length in buffer.shape[:1]]
-        address: Any = self.script.unknown(f"{name}.address", buffer.address)
-        return Buffer(address, (*length, *buffer.shape[1:]), buffer.steps, buffer.format, HOST, name)
+    def stand_in(self, buffer: Buffer, name: str, length: str = "", address: str = "") -> Buffer:
+        """`length` and `address` say where a plan finds those, if `name` is no `Buffer`."""
+        first: Any = [self.script.unknown(length or f"{name}.shape[0]", value) for value in buffer.shape[:1]]
+        start: Any = self.script.unknown(address or f"{name}.address", buffer.address)
+        return Buffer(start, (*first, *buffer.shape[1:]), buffer.steps, buffer.format, HOST, name)
 
     def plan(
         self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any], out: Buffer | None
@@ -82,13 +95,24 @@ class _Planner(HostDevice):
         return self.script.function("device, buffers, options, out", self.constants)
 
 
-@functools.lru_cache(maxsize=512)
-def _plans_for(*kind: Any) -> list[Plan]:
-    return []
+class Plans(list[Callable[..., Any]]):
+    """For one kind of call."""
+
+    is_seen = False
+    booked_until = 0.0  # by all kinds
+
+    def note_miss(self, make: Callable[[], Callable[..., Any]]) -> None:
+        """Plans a kind that repeats. That is rationed: where rows keep changing shape, many repeat only by chance."""
+        now = time.monotonic()
+        if self.is_seen and len(self) < MOST_PLANS and Plans.booked_until <= now + PLANS_AT_ONCE * SECONDS_FOR_A_PLAN:
+            Plans.booked_until = max(Plans.booked_until, now) + SECONDS_FOR_A_PLAN
+            self.insert(0, make())
+        self.is_seen = True
 
 
-def _no_plan(*_: Any) -> None:
-    """Marks a kind of call that has been seen once. One that never repeats is not worth planning."""
+@functools.lru_cache(maxsize=1024)
+def plans_for(*kind: Any) -> Plans:
+    return Plans()
 
 
 def _has_large_input(buffers: Sequence[Buffer | None], out: Buffer | None) -> bool:
@@ -108,11 +132,11 @@ class ReplayingDevice(HostDevice):
                 kind.append(None)
             else:
                 kind += len(buffer.shape), buffer.shape[1:], buffer.steps, buffer.format
-        plans = _plans_for(*kind)
+        plans = plans_for(*kind)
         for plan in plans:
             outs = plan(self, buffers, options, out)
             if outs is not None:
                 return outs
-        if len(plans) <= MOST_PLANS and not _has_large_input(buffers, out):
-            plans.insert(0, _Planner().plan(operation, buffers, options, out) if plans else _no_plan)
+        if not _has_large_input(buffers, out):
+            plans.note_miss(lambda: Planner().plan(operation, buffers, options, out))
         return super().perform(operation, buffers, options, out)

@@ -85,6 +85,9 @@ class HostTarget(Target):
     def _add_shared(self, number: int, amount: Value) -> Value:
         return Value(builder().atomic_rmw("add", self._shared_word(number), amount.node, "acq_rel"), I64)
 
+    def raise_atomically(self, address: Value, value: Value) -> None:
+        builder().atomic_rmw("umax", _pointer(address, value.node.type), value.node, "monotonic")
+
     def has_failed(self) -> Value:
         return self._read_shared(0) != 0
 

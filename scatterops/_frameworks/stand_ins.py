@@ -1,0 +1,104 @@
+"""Arrays that stand in for real ones while a call is planned, so that what is done with them is written down."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .._kernels.buffers import Buffer, Shape
+from .._kernels.cpu.replay import Planner
+from .._primitives.backend import Array, Backend, possible
+from .._primitives.primitive import Primitive
+from .base import Framework, Sketch
+from .registry import FRAMEWORKS
+from .running import run
+
+
+class Named:
+    """An array as a plan spells it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class StandIn(Named):
+    def __init__(self, real: Array, buffer: Buffer, recording: Recording) -> None:
+        super().__init__(buffer.owner)
+        self.real, self.buffer, self.shape, self.recording = real, buffer, buffer.shape, recording
+
+
+class StandIns(Framework):
+    name = "stand-ins"
+    array_type = StandIn
+
+    def format_of(self, array: Array) -> str:
+        return array.buffer.format
+
+    def view(self, array: Array) -> Buffer:
+        return array.buffer
+
+    def open(self, array: Array, ordinal: int) -> Planner:
+        return array.recording.planner
+
+    def deliver(self, buffer: Buffer) -> Array:
+        return Named(buffer.owner)
+
+    def will_write(self, array: Array) -> None:
+        recording = array.recording
+        recording.script.add(f"{recording.planner.constant(recording.real.will_write)}({array})")
+
+    def backend(self, *arrays: Array) -> Backend:
+        return arrays[0].recording
+
+
+STAND_INS = StandIns()
+FRAMEWORKS.append(STAND_INS)
+
+
+class Recording(Backend):
+    """Writes one plan, which is given `device`, and the `arrays` and `numbers` of a sketch."""
+
+    def __init__(self, real: Framework, sketch: Sketch) -> None:
+        self.real, self.planner, self.differentiate = real, Planner(), sketch[2]
+        self.script, self.differentiates = self.planner.script, self.differentiate is not None
+        self.planner.allocate = self._allocate
+
+    def _allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
+        planner = self.planner
+        function, arguments, address = self.real.allocator(shape, format)
+        spelled = (repr(part) if isinstance(part, tuple) else planner.constant(part) for part in arguments)
+        name = planner.new_name(f"{planner.constant(function)}({', '.join(spelled)})")
+        self.script.add(f"device.held.append({name})")
+        return Buffer(planner.address_from(f"{name}.{address}"), shape, None, format, ordinal, name)
+
+    def stand_ins(self, arrays: Sequence[Array]) -> Iterator[StandIn | None]:
+        numbers = (f"numbers[{number}]" for number in range(2 * len(arrays)))
+        for number, array in enumerate(arrays):
+            if array is None:
+                yield None
+            else:
+                buffer = self.planner.stand_in(self.real.view(array), f"arrays[{number}]", next(numbers), next(numbers))
+                yield StandIn(array, buffer, self)
+
+    def as_size(self, value: Any) -> Any:
+        return possible(value)
+
+    def end_of(self, index: Array, last_only: bool = False) -> Any:
+        """A call reads it once, however many plans it tries."""
+        found = STAND_INS.end_of(index, last_only)
+        return self.script.hoist(found, self.real.end_of(index.real, last_only), "device.end")
+
+    def call(
+        self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
+    ) -> list[Array]:
+        results = run(STAND_INS, primitive, arrays, options, out)
+        if not self.differentiates:
+            return results
+        self.script.add(f"return {results}")
+        self.script.enclose("compute(_)")
+        differentiate, operation = map(self.planner.constant, (self.differentiate, primitive))
+        self.script.add(f"results = {differentiate}({operation}, {arrays}, {options}, compute)")
+        return [Named(f"results[{number}]") for number in range(len(results))]
