@@ -43,8 +43,9 @@ def torch_device(request):
 
 
 @pytest.fixture(autouse=True)
-def _plan_without_a_ration(monkeypatch):
-    """So that the path of a call does not depend on the clock."""
+def _plan_afresh(monkeypatch):
+    """So that the path of a call depends on neither the clock nor an earlier test."""
+    replay.plans_for.cache_clear()
     monkeypatch.setattr(replay, "SECONDS_FOR_A_PLAN", 0)
     monkeypatch.setattr(replay.Plans, "booked_until", 0)
 

@@ -14,6 +14,7 @@ import scatterops as so
 from . import reference
 from .cases import CASES, check_case
 from .libraries import LIBRARIES
+from .specialisations import stop_replaying
 from .test_table import with_prepared_index
 from .torchscript import needs_torchscript
 
@@ -40,6 +41,7 @@ inf, nan = np.inf, np.nan
 
 def pretend_no_kernels(patch):
     """The CPU is then to scatterops what a GPU is under ROCm."""
+    stop_replaying(patch)
     patch.setattr(portable, "IS_ROCM", True)
     patch.setattr(portable, "_NATIVE_DEVICES", ("meta",))
     patch.setattr(Tensors, "call", lambda *_: pytest.fail("a kernel was about to run"))
@@ -162,6 +164,7 @@ def test_every_call_of_a_primitive_equals_that_of_the_kernels(monkeypatch):
         calls.append((primitive, arrays, options, [result.clone() for result in results]))
         return results
 
+    stop_replaying(monkeypatch)
     monkeypatch.setattr(Tensors, "call", recording)
     for name in ("mean", "max", "softmax", "log_softmax", "quantile", "propagate mean", "propagate max", *NONLINEAR):
         x = TRICKY.clone().requires_grad_()

@@ -48,7 +48,6 @@ def calls_on(edges, nodes, row):
 @pytest.fixture(params=["whole calls", "primitives"])
 def level(request, monkeypatch):
     """Without a sketch, as for arrays of several libraries, only the primitive is replayed. Gives the levels."""
-    replay.plans_for.cache_clear()
     if request.param == "primitives":
         monkeypatch.setattr(NumPy, "sketch", Framework.sketch)
     return 1 if request.param == "primitives" else 2
@@ -101,7 +100,6 @@ def test_planning_is_rationed(level, monkeypatch):
 
 def test_a_plan_may_be_the_first_to_meet_a_width():
     """The empty call launches nothing, so the next one is planned before any tile of its width is known."""
-    replay.plans_for.cache_clear()
     tiling._tile.cache_clear()
     for rows in (0, 5, 7, 7):
         codes, scale = so.quantize(np.full((rows, 11), 896, np.float32), E4M3, per_row=True)

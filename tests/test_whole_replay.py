@@ -8,7 +8,7 @@ from scatterops import _calls, _replaying, _statistics
 from scatterops._calls import Call
 from scatterops._frameworks.numpy import NUMPY, NumPy
 from scatterops._kernels.buffers import HOST, Buffer
-from scatterops._kernels.cpu import launching, replay
+from scatterops._kernels.cpu import launching
 from scatterops._kernels.cpu.compiler import Compiled
 from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3
 from scatterops._primitives.folding import ANY_ORDER, OFFSETS, SORTED, STABLE
@@ -22,7 +22,6 @@ INDEX = np.array([0, 0, 1, 1, 3, 3])
 @pytest.fixture
 def checked(monkeypatch):
     """The calls that are not replayed."""
-    replay.plans_for.cache_clear()
     return calls_to(monkeypatch, Call, "__init__")
 
 
