@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import scatterops as so
@@ -178,6 +179,19 @@ def test_a_bad_index_raises():
 def test_devices_that_disagree():
     with pytest.raises(ValueError, match="index is on meta, but src is on cpu"):
         torch.compile(so.scatter_sum, backend="aot_eager")(random(2), torch.tensor([0, 1], device="meta"), dim_size=2)
+
+
+@pytest.mark.parametrize("name", ["scatter_sum", "quantize"])
+def test_numpy_arrays_and_tensors_in_turn(name):
+    """Dynamo would hand the tensors to what it compiled for the arrays."""
+    x, index = np.arange(6.0), np.array([0, 0, 1, 1, 3, 3])
+
+    def call(x, index):
+        return so.scatter_sum(x, index) if name == "scatter_sum" else so.quantize(x, "float8_e5m2")[1]
+
+    on_arrays = torch.compile(lambda x, index: call(x, index), backend="eager")(x, index)
+    on_tensors = torch.compile(lambda x, index: call(x, index), backend="eager")(torch.tensor(x), torch.tensor(index))
+    assert type(on_arrays) is np.ndarray and on_arrays.tolist() == on_tensors.tolist() == call(x, index).tolist()
 
 
 FIRST_CALL = """

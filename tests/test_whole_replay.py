@@ -1,5 +1,8 @@
 """A replayed call skips the checks and the views of its arrays, yet must refuse and read all that they would."""
 
+import tracemalloc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -7,6 +10,7 @@ import scatterops as so
 from scatterops import _calls, _replaying, _statistics
 from scatterops._calls import Call
 from scatterops._frameworks.numpy import NUMPY, NumPy
+from scatterops._frameworks.stand_ins import Recording
 from scatterops._kernels.buffers import HOST, Buffer
 from scatterops._kernels.cpu import launching
 from scatterops._kernels.cpu.compiler import Compiled
@@ -169,6 +173,31 @@ def test_gradients_hold_at_every_length(checked, monkeypatch, torch, row):
     assert replayed == [results_at(*pair) for pair in lengths]
 
 
+def test_the_copy_of_a_strided_index_is_freed_before_the_reduction(checked):
+    src, index = np.ones((50_000, 4), np.float32), (np.arange(200_000) % 10).reshape(4, -1).T
+
+    def peak(dim_size):
+        plan(checked, lambda: so.scatter_sum(src, index, 0, dim_size=dim_size))
+        tracemalloc.start()
+        assert so.scatter_sum(src, index, 0, dim_size=dim_size).sum() == src.size
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(None) < peak(10) + index.nbytes // 10
+
+
+def test_scratch_is_freed_before_autograd_saves_the_result(checked, monkeypatch, torch):
+    from scatterops._frameworks.torch import internals
+
+    made, alive, empty = weakref.WeakValueDictionary(), [], internals.empty_on_cpu
+    monkeypatch.setattr(internals, "empty_on_cpu", lambda *call: made.setdefault(object(), empty(*call)))
+    src, index = torch.ones(20_000, 8, requires_grad=True), torch.arange(20_000) * 7 % 5000
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: alive.append(len(made)), lambda _: None):
+        plan(checked, lambda: so.scatter_softmax(src, index, 0, 5000))
+    assert alive[0] == alive[-1] == 1
+
+
 @pytest.mark.parametrize("width", [1, 64, 256])
 def test_large_calls_are_replayed_too(checked, width):
     edges = (40 << 20) // (4 * width)
@@ -204,7 +233,15 @@ def test_calls_of_any_size_can_be_planned(monkeypatch, tune, tuning):
             (_statistics._quantile, (src, None), groups, (0.5,)),
         ]:
             if kind != OFFSETS or kind in options:
-                call = function.__wrapped__, NUMPY, (*arrays, index), ([], [], None), index, size, len(before), *options
+                call = (
+                    function.__wrapped__,
+                    Recording(NUMPY, None),
+                    (*arrays, index),
+                    index,
+                    size,
+                    len(before),
+                    *options,
+                )
                 assert callable(_replaying._plan(*call))
 
 

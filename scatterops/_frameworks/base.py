@@ -20,8 +20,8 @@ from .running import run
 
 # Runs a function of the arrays that computes a primitive's outputs, and records it for their gradients.
 Differentiate = Callable[[Primitive, Sequence[Array], Sequence[Any], Callable[..., list[Array]]], list[Array]]
-# Of several arrays: all that decides their views but their lengths and addresses; those two of each in turn; and the
-# way to their gradients, if any is needed.
+# The layouts of a call's arrays, the length and the address of each in turn, and the way to any gradients. A named
+# tuple would add a twentieth to a small call.
 Sketch = tuple[list[Any], list[int], Differentiate | None]
 
 
@@ -82,7 +82,7 @@ class Framework(Backend):
         return None
 
     def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
-        """For the plans of a library that has sketches: what makes a CPU array, its arguments, and the address."""
+        """For plans: what makes a CPU array, its arguments, and its address as code."""
         raise NotImplementedError
 
     def view_for_other(self, array: Array, name: str) -> Buffer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ def is_compiling() -> bool:
     """Whether the caller is being read by Dynamo, and not run."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For use while compiling. It breaks the graph, and keeps Dynamo out of the function."""
+    return sys.modules["torch"].compiler.disable(function)
 
 
 def traceable(index: Array) -> Array:

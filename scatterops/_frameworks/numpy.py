@@ -12,10 +12,12 @@ import numpy as np
 from .._kernels.buffers import HOST, Buffer, Shape
 from .._kernels.formats import FP8_LARGEST
 from .._primitives.backend import Array
+from .._primitives.primitive import Primitive
 from .base import Framework, Sketch
-from .compiling import is_compiling
+from .compiling import is_compiling, uncompiled
 from .recycling import RECYCLER, WORTH_RECYCLING, Block
 from .registry import FRAMEWORKS, framework_named
+from .running import run
 
 ALIGNMENT = 64  # a cache line, and what JAX needs to adopt a buffer
 WORTH_ALIGNING = 1 << 16
@@ -104,6 +106,11 @@ class NumPy(Framework):
 
     def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
         return _empty, (shape, dtype_named(format)), "ctypes.data"
+
+    def call(
+        self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
+    ) -> list[Array]:
+        return (uncompiled(run) if is_compiling() else run)(self, primitive, arrays, options, out)
 
     def address_of(self, array: Array) -> int:
         return array.ctypes.data

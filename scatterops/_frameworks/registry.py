@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from .._primitives.backend import Array
+from .compiling import is_compiling, uncompiled
 
 if TYPE_CHECKING:
     from .base import Framework
@@ -23,6 +26,9 @@ def framework_named(name: str) -> Framework:
 def find_framework(array: Array) -> Framework | None:
     for framework in FRAMEWORKS:
         if isinstance(array, framework.array_type):
+            if framework.array_type is np.ndarray and is_compiling():
+                # Dynamo's guards take a tensor for a NumPy array, so it must not keep this answer.
+                return uncompiled(find_framework)(array)
             return framework
     for ancestor in type(array).__mro__:
         name = _MODULES.get(ancestor.__module__.partition(".")[0])

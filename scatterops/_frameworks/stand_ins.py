@@ -9,7 +9,7 @@ from .._kernels.buffers import Buffer, Shape
 from .._kernels.cpu.replay import Planner
 from .._primitives.backend import Array, Backend, possible
 from .._primitives.primitive import Primitive
-from .base import Framework, Sketch
+from .base import Differentiate, Framework
 from .registry import FRAMEWORKS
 from .running import run
 
@@ -48,7 +48,7 @@ class StandIns(Framework):
 
     def will_write(self, array: Array) -> None:
         recording = array.recording
-        recording.script.add(f"{recording.planner.constant(recording.real.will_write)}({array})")
+        recording.script.add(f"{recording.planner.constant(recording.framework.will_write)}({array})")
 
     def backend(self, *arrays: Array) -> Backend:
         return arrays[0].recording
@@ -61,17 +61,18 @@ FRAMEWORKS.append(STAND_INS)
 class Recording(Backend):
     """Writes one plan, which is given `device`, and the `arrays` and `numbers` of a sketch."""
 
-    def __init__(self, real: Framework, sketch: Sketch) -> None:
-        self.real, self.planner, self.differentiate = real, Planner(), sketch[2]
+    def __init__(self, framework: Framework, differentiate: Differentiate | None) -> None:
+        self.framework, self.planner, self.differentiate = framework, Planner(self._allocate), differentiate
         self.script, self.differentiates = self.planner.script, self.differentiate is not None
-        self.planner.allocate = self._allocate
+        self.allocated: list[str] = []
 
     def _allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         planner = self.planner
-        function, arguments, address = self.real.allocator(shape, format)
+        function, arguments, address = self.framework.allocator(shape, format)
         spelled = (repr(part) if isinstance(part, tuple) else planner.constant(part) for part in arguments)
         name = planner.new_name(f"{planner.constant(function)}({', '.join(spelled)})")
         self.script.add(f"device.held.append({name})")
+        self.allocated.append(name)
         return Buffer(planner.address_from(f"{name}.{address}"), shape, None, format, ordinal, name)
 
     def stand_ins(self, arrays: Sequence[Array]) -> Iterator[StandIn | None]:
@@ -80,7 +81,9 @@ class Recording(Backend):
             if array is None:
                 yield None
             else:
-                buffer = self.planner.stand_in(self.real.view(array), f"arrays[{number}]", next(numbers), next(numbers))
+                buffer = self.planner.stand_in(
+                    self.framework.view(array), f"arrays[{number}]", next(numbers), next(numbers)
+                )
                 yield StandIn(array, buffer, self)
 
     def as_size(self, value: Any) -> Any:
@@ -88,8 +91,10 @@ class Recording(Backend):
 
     def end_of(self, index: Array, last_only: bool = False) -> Any:
         """A call reads it once, however many plans it tries."""
-        found = STAND_INS.end_of(index, last_only)
-        return self.script.hoist(found, self.real.end_of(index.real, last_only), "device.end")
+        self.script.add(f"device.end = {STAND_INS.end_of(index, last_only)!r}")
+        if self.allocated:  # A strided index was copied.
+            self.script.add(f"del {', '.join(self.allocated)}; device.release(); device.held += arrays")
+        return self.script.hoist("device.end", self.framework.end_of(index.real, last_only))
 
     def call(
         self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
@@ -97,7 +102,7 @@ class Recording(Backend):
         results = run(STAND_INS, primitive, arrays, options, out)
         if not self.differentiates:
             return results
-        self.script.add(f"return {results}")
+        self.script.add(f"device.release(); return {results}")
         self.script.enclose("compute(_)")
         differentiate, operation = map(self.planner.constant, (self.differentiate, primitive))
         self.script.add(f"results = {differentiate}({operation}, {arrays}, {options}, compute)")

@@ -26,15 +26,16 @@ class Script:
     def add(self, line: str, is_late: bool = True) -> None:
         (self.late if is_late else self.early).append(line)
 
-    def guard(self, condition: str, holds: bool, is_late: bool) -> bool:
+    def guard(self, condition: str, holds: bool, is_late: bool = False) -> bool:
+        """A late guard must never fail: it may only tell a new allocation's address from another."""
         line = f"if {'not ' * holds}{condition}: return None"
         if line not in self.early:
             self.add(line, is_late)
         return holds
 
-    def hoist(self, result: Any, value: int, memo: str) -> Unknown:
-        """Makes the lines so far early ones. They give `result`, and are skipped where `memo` holds it already."""
-        self.early += [f"if {memo} is None:", *(f"    {line}" for line in self.late), f"    {memo} = {result!r}"]
+    def hoist(self, memo: str, value: int) -> Unknown:
+        """Makes the lines so far early ones. They set `memo`, and are skipped where it is set already."""
+        self.early += [f"if {memo} is None:", *(f"    {line}" for line in self.late)]
         self.late.clear()
         return self.unknown(memo, value)
 

@@ -53,7 +53,8 @@ class Torch(Tensors):
                 return None
             dtype, shape, address = array.dtype, (*array.shape,), array.data_ptr()
             steps = None if array.is_contiguous() else array.stride()
-            if not shape or address == array.storage_offset() * dtype.itemsize or (steps and has_out):
+            lacks_memory = address == array.storage_offset() * dtype.itemsize
+            if not shape or lacks_memory or (steps and has_out):
                 return None
             layouts += dtype, shape[1:], steps
             numbers += shape[0], address

@@ -13,7 +13,7 @@ KEYS_IN_AN_ITEM = 4
 
 
 def find_largest(keys: Table, count: Value, ranked: Value) -> None:
-    """Leaves it at `ranked`, with its top bit flipped if it is signed."""
+    """Leaves it at `ranked`, with its top bit flipped if it is signed: the threads compare it unsigned."""
     for _ in host().each(1):
         host().store(ranked, constant(0, U64))
     for begin, end in host().ranges(count):

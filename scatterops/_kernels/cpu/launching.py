@@ -79,6 +79,10 @@ class Launcher(Device):
         self.free, self.room = address + taken, self.room - taken
         return address
 
+    def release(self) -> None:
+        """Frees the scratch of a plan's finished kernels."""
+        self.held, self.room = [], 0
+
     def is_present(self, address: int) -> int:
         return int(pages.is_present(address))
 

@@ -1,6 +1,7 @@
 """A small call costs mostly Python. So a kind of call that repeats is planned once, for any lengths, and replayed.
 
 Planning runs the ordinary code on `Unknown` lengths and addresses. A plan is the function that this writes down.
+`ReplayingDevice` plans one primitive. `_replaying` plans a whole call where it can, and falls back on this.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..buffers import HOST, Buffer, Shape
-from ..device import Operation
+from ..device import Allocate, Operation
 from ..faults import raise_fault
 from ..unknowns import Script
 from . import threads
@@ -23,14 +24,14 @@ from .locality import LARGE
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
 PLANS_AT_ONCE, SECONDS_FOR_A_PLAN = 256, 0.03  # Making one takes about a millisecond.
-Plan = Callable[[HostDevice, Sequence[Buffer | None], Sequence[Any], Buffer | None], list[Buffer] | None]
+Plan = Callable[..., Any]  # It gives None, before it has any effect, for a call that it does not fit.
 
 
 class Planner(HostDevice):
     """Writes down what a call would allocate and launch. Each buffer's `owner` is its name in the script."""
 
-    def __init__(self) -> None:
-        super().__init__(HOST, self._allocate)
+    def __init__(self, allocate: Allocate | None = None) -> None:
+        super().__init__(HOST, allocate or self._allocate)
         self.script, self.numbers = Script(), itertools.count(1)
         self.constants: dict[str, Any] = {"raise_fault": raise_fault, "threads": threads}
 
@@ -95,13 +96,13 @@ class Planner(HostDevice):
         return self.script.function("device, buffers, options, out", self.constants)
 
 
-class Plans(list[Callable[..., Any]]):
+class Plans(list[Plan]):
     """For one kind of call."""
 
     is_seen = False
     booked_until = 0.0  # by all kinds
 
-    def note_miss(self, make: Callable[[], Callable[..., Any]]) -> None:
+    def note_miss(self, make: Callable[[], Plan]) -> None:
         """Plans a kind that repeats. That is rationed: where rows keep changing shape, many repeat only by chance."""
         now = time.monotonic()
         if self.is_seen and len(self) < MOST_PLANS and Plans.booked_until <= now + PLANS_AT_ONCE * SECONDS_FOR_A_PLAN:
@@ -116,7 +117,7 @@ def plans_for(*kind: Any) -> Plans:
 
 
 def _has_large_input(buffers: Sequence[Buffer | None], out: Buffer | None) -> bool:
-    """An `out` does not count, even where its values join the call."""
+    """A graph's primitives may sample a large one. An `out` does not count, even where its values join the call."""
     return any(buffer.size >= LARGE and not (out and out.address == buffer.address) for buffer in filter(None, buffers))
 
 
