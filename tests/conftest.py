@@ -57,6 +57,6 @@ def tune(monkeypatch):
     def use(tuning):
         for module in (host, launching):
             monkeypatch.setattr(module, "tuning", lambda: tuning)
-        monkeypatch.setattr(replay, "plans_for", functools.cache(replay.plans_for.__wrapped__))
+        monkeypatch.setattr(replay, "plans_for", functools.cache(lambda *kind: replay.Plans()))
 
     return use
