@@ -20,8 +20,7 @@ from .running import run
 
 # Runs a function of the arrays that computes a primitive's outputs, and records it for their gradients.
 Differentiate = Callable[[Primitive, Sequence[Array], Sequence[Any], Callable[..., list[Array]]], list[Array]]
-# The layouts of a call's arrays, the length and the address of each in turn, and the way to any gradients. A named
-# tuple would add a twentieth to a small call.
+# The layouts of a call's arrays, the length and the address of each in turn, and the way to any gradients.
 Sketch = tuple[list[Any], list[int], Differentiate | None]
 
 

@@ -8,7 +8,7 @@ from .control import Variable, loop, repeat, runs, search, when
 from .faults import Fault, check_ascent, check_entry, check_key, check_offset
 from .tables import Table
 from .target import Extent, Tile, target
-from .values import I64, Value, clamp, constant, maximum, minimum, select
+from .values import I64, U64, Value, clamp, constant, maximum, minimum, select
 
 NO_GROUP = -1
 FILL_LANES = 16
@@ -37,6 +37,11 @@ def first_key(rows: KeyRows | None, batch: Any, extent: Extent) -> Any:
     with when((rows.repeats > 1) | (batch >= rows.count), likely=False):  # Dividing would slow short batches down.
         row.set(batch // rows.repeats % rows.count)
     return row.get() * extent.edges
+
+
+def rank_of_zero(format: str) -> int:
+    """A key plus this, modulo 2^64, keeps its order in an unsigned atomic maximum."""
+    return 0 if format == U64 else 2**63
 
 
 def check_index(keys: Table, edges: Value, groups: Value, ascending: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..control import Variable, runs
+from ..indexing import rank_of_zero
 from ..tables import Table
 from ..target import FIRST_COLUMN
 from ..values import I64, U64, Value, constant, maximum
@@ -13,7 +14,7 @@ KEYS_IN_AN_ITEM = 4
 
 
 def find_largest(keys: Table, count: Value, ranked: Value) -> None:
-    """Leaves it at `ranked`, with its top bit flipped if it is signed: the threads compare it unsigned."""
+    """Leaves it at `ranked`, with its top bit flipped if it is signed."""
     for _ in host().each(1):
         host().store(ranked, constant(0, U64))
     for begin, end in host().ranges(count):
@@ -21,6 +22,4 @@ def find_largest(keys: Table, count: Value, ranked: Value) -> None:
         for run in runs(begin, end, LANES):
             host().follow(keys, run[0])
             best.set(maximum(best.get(), keys.fetch_rows(FIRST_COLUMN, run[0], len(run)).spread(LANES)))
-        host().raise_atomically(
-            ranked, best.get().fold(maximum).to(I64).view(U64) ^ (0 if keys.format == U64 else 2**63)
-        )
+        host().raise_atomically(ranked, best.get().fold(maximum).to(I64).view(U64) ^ rank_of_zero(keys.format))

@@ -14,7 +14,7 @@ from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Device, Kernel
 from ..faults import raise_fault
-from ..values import U64
+from ..indexing import rank_of_zero
 from . import pages, threads
 from .compiler import Compiled, compiled, tuning
 from .largest import KEYS_IN_AN_ITEM, find_largest
@@ -89,7 +89,7 @@ class Launcher(Device):
     def largest(self, index: Buffer) -> int:
         ranked, keys = self.scratch(8), self.table(index, 0, len(index.shape))
         self.launch(find_largest, index.size // KEYS_IN_AN_ITEM, keys, index.size, ranked)
-        return self.word_at(ranked) - (0 if index.format == U64 else 2**63)
+        return self.word_at(ranked) - rank_of_zero(index.format)
 
     def word_at(self, address: int) -> int:
         return ctypes.c_uint64.from_address(address).value

@@ -16,7 +16,7 @@ from ..arguments import pack
 from ..buffers import Buffer
 from ..device import Allocate, Device, Kernel
 from ..formats import ITEM_SIZE, position_format
-from ..indexing import KeyRows
+from ..indexing import KeyRows, rank_of_zero
 from ..reducers import REDUCERS, Extreme
 from ..reductions import Reduction, Segments, States
 from ..tables import FEATURE, Table
@@ -213,7 +213,7 @@ class CudaDevice(Device):
         checked(driver.cuMemsetD8Async(ranked.address, 0, 8, self.stream))
         keys = self.table(index, 0, len(index.shape))
         self.launch(sorting.find_largest, -(-index.size // 16), keys, index.size, self.table(ranked))
-        return int(self.to_host(ranked)[0]) - (0 if index.format == U64 else 2**63)
+        return int(self.to_host(ranked)[0]) - rank_of_zero(index.format)
 
     def to_host(self, buffer: Buffer) -> np.ndarray:
         bits = np.empty(buffer.shape, buffer.stored_type)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..control import Variable, loop, search, when
 from ..faults import check_key
-from ..indexing import check_index
+from ..indexing import check_index, rank_of_zero
 from ..tables import Table
 from ..values import I32, I64, U32, U64, Value, as_value, maximum, minimum, select
 from . import ptx
@@ -118,10 +118,9 @@ def find_offsets(keys: Table, offsets: Table, edges: Value, groups: Value, check
 
 def find_largest(keys: Table, edges: Value, ranked: Table) -> None:
     """Leaves the largest key in `ranked`, with its top bit flipped if it is signed."""
-    flip = 0 if keys.format == U64 else 2**63
     best = Variable(as_value(0, U64))
     for edge in gpu().each(edges):
-        best.set(maximum(best.get(), keys[edge].view(U64) ^ flip))
+        best.set(maximum(best.get(), keys[edge].view(U64) ^ rank_of_zero(keys.format)))
     in_warp = ptx.combine_lanes(best.get(), maximum)
     with when(ptx.lane() == 0):
         ptx.raise_atomically(ranked.address, in_warp)
