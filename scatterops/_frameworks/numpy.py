@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,9 +55,9 @@ def aligned_bytes(size: int) -> Array:
 
 
 def _empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    array = np.empty(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
     # A row that straddles cache lines costs one more to read.
-    return array if array.nbytes < WORTH_ALIGNING else aligned_bytes(array.nbytes).view(dtype).reshape(shape)
+    return np.empty(shape, dtype) if size < WORTH_ALIGNING else aligned_bytes(size).view(dtype).reshape(shape)
 
 
 class NumPy(Framework):

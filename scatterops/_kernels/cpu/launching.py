@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..arguments import pack
-from ..buffers import Buffer
+from ..buffers import Buffer, Shape
 from ..device import Device, Kernel
 from ..faults import raise_fault
+from ..formats import ITEM_SIZE
 from ..indexing import rank_of_zero
 from . import pages, threads
 from .compiler import Compiled, compiled, tuning
@@ -67,6 +69,10 @@ class Launcher(Device):
 
     def launch_teams(self, kernel: Kernel, items: int, *arguments: Any) -> None:
         self.launch(kernel, items * ITEMS_FOR_A_THREAD // 8, *arguments)
+
+    def empty(self, shape: Shape, format: str) -> Buffer:
+        pages.keep_in_heap((math.prod(shape) * ITEM_SIZE[format]).bit_length())
+        return super().empty(shape, format)
 
     def scratch(self, size: int) -> int:
         if size > self.room:

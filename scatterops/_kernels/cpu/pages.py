@@ -11,6 +11,7 @@ from pathlib import Path
 
 WORTH_HUGE_PAGES = 4 << 20  # bytes
 HUGE_PAGE = 2 << 20
+LARGEST_IN_HEAP = 31 << 20  # glibc learns nothing from a block of 32 MiB.
 _MADV_FREE, _MADV_HUGEPAGE = 8, 14  # A Python that was built on an old system lacks their names.
 
 
@@ -21,6 +22,17 @@ def _libc() -> ctypes.CDLL:
 
 def _advise(begin: int, end: int, advice: int) -> bool:
     return sys.platform == "linux" and not _libc().madvise(ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), advice)
+
+
+@functools.cache
+def keep_in_heap(size_bits: int) -> None:
+    """Lets glibc keep the pages of a few freed blocks of under 2^`size_bits` bytes, or every call would fault on them.
+
+    It keeps twice the largest block that it has seen freed, so it is shown one that is never touched.
+    """
+    if sys.platform == "linux":
+        malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", _libc()))
+        _libc().free(ctypes.c_void_p(malloc(min(2 << size_bits, LARGEST_IN_HEAP))))
 
 
 def ask_for_huge_pages(address: int, size: int) -> None:

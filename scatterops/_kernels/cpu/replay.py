@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..buffers import HOST, Buffer, Shape
-from ..device import Allocate, Operation
+from ..device import Allocate, Device, Operation
 from ..faults import raise_fault
 from ..unknowns import Script
 from . import threads
@@ -52,6 +52,8 @@ class Planner(HostDevice):
     def _allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         name = self.new_name(f"device.empty({shape!r}, {format!r})")
         return Buffer(self.address_from(f"{name}.address"), shape, None, format, HOST, name)
+
+    empty = Device.empty  # Its lengths are unknown.
 
     def scratch(self, size: int) -> int:
         return self.address_from(self.new_name(f"device.scratch({size!r})"))
