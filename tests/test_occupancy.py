@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import occupancy
+from scatterops._kernels.cpu import repeats
 
 from .graphs import GRAPHS
 from .libraries import BFLOAT16
@@ -21,9 +21,9 @@ EDGES, GROUPS = 3000, 100_000
 
 
 @pytest.fixture
-def renumbered(monkeypatch):
+def searched(monkeypatch):
     stop_replaying(monkeypatch)
-    return calls_to(monkeypatch, occupancy, "renumber")
+    return calls_to(monkeypatch, repeats, "find_occupied")
 
 
 def whole_numbers(*shape):
@@ -40,7 +40,7 @@ def assert_joined_maximum(values, positions, src, index, start):
 
 @pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize("row", [(), (3,), (20,), (150,)])
-def test_a_batch_joins_a_large_out(renumbered, graph, row):
+def test_a_batch_joins_a_large_out(searched, graph, row):
     index, src, start = GRAPHS[graph](EDGES, GROUPS), whole_numbers(EDGES, *row), whole_numbers(GROUPS, *row)
     np.add.at(total := start.copy(), index, src)
     order = np.argsort(index)
@@ -48,22 +48,22 @@ def test_a_batch_joins_a_large_out(renumbered, graph, row):
     np.testing.assert_array_equal(so.scatter_sum(src, so.Groups(index, GROUPS), 0, start.copy()), total)
     np.testing.assert_array_equal(so.segment_coo(src[order], index[order], start.copy()), total)
     assert_joined_maximum(*so.scatter_max(src, index, 0, start.copy()), src, index, start)
-    assert len(renumbered) == 4
+    assert len(searched) == 4
 
 
 @pytest.mark.parametrize("row", [(), (16,)])
-def test_an_index_for_each_batch(renumbered, row):
+def test_an_index_for_each_batch(searched, row):
     index, src = np.arange(2000).reshape(2, 1000) // 2 * 7, whole_numbers(2, 1000, *row)
     start = whole_numbers(2, GROUPS, *row)
     np.add.at(total := start.copy(), (np.arange(2)[:, None], index), src)
     np.testing.assert_array_equal(so.scatter_sum(src, index, 1, start.copy()), total)
     for batch in zip(*so.scatter_max(src, index, 1, start.copy()), src, index, start, strict=True):
         assert_joined_maximum(*batch)
-    assert len(renumbered) == 2
+    assert len(searched) == 2
 
 
 @pytest.mark.parametrize("row", [(), (3,)])
-def test_empty_groups_are_filled(renumbered, row):
+def test_empty_groups_are_filled(searched, row):
     index, src = GRAPHS["power_law"](EDGES, GROUPS), whole_numbers(EDGES, *row)
     peak, arg = expected_of("max", src, index, GROUPS)
     values, positions = so.scatter_max(src, index, 0, dim_size=GROUPS)
@@ -74,23 +74,60 @@ def test_empty_groups_are_filled(renumbered, row):
     signs = so.scatter_mul(np.sign(src), index, 0, dim_size=GROUPS)
     np.multiply.at(expected := np.ones_like(signs), index, np.sign(src))
     np.testing.assert_array_equal(signs, expected)
-    assert len(renumbered) == 3
+    assert len(searched) == 3
 
 
 @pytest.mark.parametrize("stride", [1, 2**10, 987, 6765])
-def test_keys_at_any_stride_stay_apart(renumbered, stride):
+def test_keys_at_any_stride_stay_apart(searched, stride):
     """The hash spreads Fibonacci numbers worst."""
     index, out = np.tile(np.arange(500) * stride, 3), np.zeros(500 * max(stride, 100), np.int8)
     so.scatter_sum(np.ones(1500, np.int8), index, out=out)
-    assert renumbered and (out[index] == 3).all() and np.count_nonzero(out) == 500
+    assert searched and (out[index] == 3).all() and np.count_nonzero(out) == 500
+
+
+@pytest.mark.parametrize("edges", [1, 2, 7, 8, 9, 1001, repeats.CACHED_EDGES + 3])
+@pytest.mark.parametrize("together", [1, 2, 3, 10**6])
+def test_any_share_of_repeats(searched, edges, together):
+    """Pairs make the most shared groups that there can be."""
+    groups = 20 * repeats.CACHED_EDGES
+    index = np.random.default_rng(edges).permutation(np.arange(edges) // together * 13)
+    src, start = whole_numbers(edges, 3), whole_numbers(groups, 3)
+    np.add.at(total := start.copy(), index, src)
+    np.testing.assert_array_equal(so.scatter_sum(src, index, 0, start.copy()), total)
+    np.testing.assert_array_equal(so.scatter_sum(src, index, 0, start.copy("F")), total)
+    assert len(searched) == 2
+
+
+def test_keys_that_all_want_one_slot(searched):
+    hashed = np.arange(40 * GROUPS, dtype=np.uint64) * np.uint64(repeats.GOLDEN)
+    index, out = np.tile(np.argsort(hashed)[:500], 2), np.zeros(len(hashed), np.int8)
+    so.scatter_sum(np.ones(1000, np.int8), index, out=out)
+    assert searched and (out[index] == 2).all() and np.count_nonzero(out) == 500
+
+
+def test_a_hub_does_not_stall(searched):
+    """One running float32 total would ignore every term after the first."""
+    src = np.ones(1 << 16, np.float32)
+    src[0] = 2**24
+    out = so.scatter_sum(src, np.zeros(len(src), np.int64), out=np.zeros(1 << 21, np.float32))
+    assert searched and out[0] > 2**24 + 0.9 * len(src)
+
+
+@pytest.mark.parametrize("row", [(), (40,)])
+def test_the_bits_do_not_depend_on_threads(monkeypatch, searched, row):
+    index, src, results = GRAPHS["power_law"](40_000, 700_000), numbers(40_000, *row), []
+    for threads in (1, 3):
+        monkeypatch.setattr("scatterops._kernels.cpu.threads.thread_count", lambda count=threads: count)
+        results.append(so.scatter_mean(src, index, 0, np.ones((700_000, *row), np.float32)))
+    assert len(searched) == 2 and bits_of(results[:1]) == bits_of(results[1:])
 
 
 @pytest.mark.parametrize(("dtype", "start"), [(np.float32, 2**24), (BFLOAT16, 256)])
 @pytest.mark.parametrize("width", [1, 32])
-def test_each_output_is_rounded_once(renumbered, dtype, start, width):
+def test_each_output_is_rounded_once(searched, dtype, start, width):
     out = np.full((GROUPS, width), start, dtype)
     so.scatter_sum(np.ones((200, width), dtype), np.arange(200) % 2 * 7, 0, out)
-    assert renumbered and (out[[0, 7]] == start + 100).all() and (out[1:7] == start).all()
+    assert searched and (out[[0, 7]] == start + 100).all() and (out[1:7] == start).all()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, BFLOAT16, np.int64])
@@ -139,7 +176,7 @@ def test_a_refused_batch_leaves_out_as_it_was(order):
 @pytest.mark.skipif(not hasattr(mmap, "PROT_READ"), reason="needs mprotect")
 @pytest.mark.parametrize(("groups", "edges"), [(1 << 15, 0), (1 << 15, 50), (1 << 10, 5000)])
 def test_the_rows_of_empty_groups_are_not_touched(groups, edges):
-    """With renumbering, and without."""
+    """Where the occupied ones are searched for, and where they are not."""
     run_python(f"""
         import ctypes, mmap, numpy as np, scatterops as so
         out = np.frombuffer(mmap.mmap(-1, {groups} * 256), np.float32).reshape(-1, 64)
@@ -150,23 +187,23 @@ def test_the_rows_of_empty_groups_are_not_touched(groups, edges):
 
 
 @pytest.mark.parametrize("reduce", ["sum", "max"])
-def test_gradients_reach_the_batch_and_out(renumbered, reduce):
+def test_gradients_reach_the_batch_and_out(searched, reduce):
     torch = pytest.importorskip("torch")
     index = torch.from_numpy(GRAPHS["power_law"](EDGES, GROUPS))
     src, start = (torch.from_numpy(numbers(rows, 3)).requires_grad_() for rows in (EDGES, GROUPS))
     ours = so.scatter(src, index, 0, start.clone(), reduce=reduce)
     theirs = start.scatter_reduce(0, index[:, None].expand_as(src), src, reduce.replace("max", "amax"))
-    assert renumbered
+    assert searched
     torch.testing.assert_close(*(torch.autograd.grad(result, (src, start), start) for result in (ours, theirs)))
 
 
 @pytest.mark.parametrize("reduce", ["sum", "max"])
-def test_a_lone_table_that_all_threads_clear(monkeypatch, renumbered, reduce):
+def test_a_lone_table_that_all_threads_clear(monkeypatch, searched, reduce):
     groups = 400_003
     index, src, results = GRAPHS["hub"](50_000, groups), whole_numbers(50_000), []
     for threads in (1, 3):
         monkeypatch.setattr("scatterops._kernels.cpu.threads.thread_count", lambda count=threads: count)
         np.full(2 * groups, np.nan, np.float32)  # The table may get this memory.
         results.append(so.scatter(src, index, dim_size=groups, reduce=reduce))
-    assert not renumbered and bits_of(results[:1]) == bits_of(results[1:])
+    assert not searched and bits_of(results[:1]) == bits_of(results[1:])
     np.testing.assert_array_equal(results[0], expected_of(reduce, src, index, groups)[0])

@@ -16,7 +16,7 @@ from .formats import ITEM_SIZE
 from .indexing import KeyRows
 from .messages import Message
 from .prefetching import CACHE_LINE
-from .reductions import Reduction, Segments
+from .reductions import Occupied, Reduction, Segments
 from .tables import EDGE, FEATURE, Table
 from .target import Extent, Tile
 
@@ -143,11 +143,13 @@ class Device(abc.ABC):
         return False
 
     def skips_empty_groups(self, reduction: Reduction, extent: Extent) -> bool:
-        """Whether so many are empty that it pays to `renumber` the rest."""
+        """Whether so many are empty that it pays to find the rest."""
         return False
 
-    def renumber(self, reduction: Reduction, keys: Table, extent: Extent) -> tuple[Table, Table]:
-        """Finishes the empty groups of a checked index. Gives new keys up to `edges`, and their `output_rows`."""
+    def find_occupied(self, keys: Table, extent: Extent, check: bool) -> Occupied:
+        raise NotImplementedError
+
+    def reduce_occupied(self, reduction: Reduction, occupied: Occupied, extent: Extent) -> None:
         raise NotImplementedError
 
     def tile_for_edges(self, message: Message, out: Table, extent: Extent, cost: int) -> Tile:

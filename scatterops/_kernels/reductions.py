@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from .control import when
 from .messages import Edge, Message
 from .reducers import REDUCERS, State
 from .tables import Table
@@ -19,10 +18,18 @@ class Segments(NamedTuple):
     offsets: Table
     order: Table | None = None  # each position's edge, unless they are the same
     sources: Table | None = None  # each position's source node
+    groups: Table | None = None  # how many, where a kernel found them and the host knows only a bound
 
     def edge_at(self, position: Value, group: Any = None) -> Edge:
         edge = position if self.order is None else self.order[position]
         return Edge(edge, group, None if self.sources is None else self.sources[position])
+
+
+class Occupied(NamedTuple):
+    """The groups that have edges. Most have one, and need no state."""
+
+    rows: Table  # of the output: for each edge if it is alone, or else negative; and then for each of `shared`
+    shared: Segments
 
 
 class Reduction(NamedTuple):
@@ -31,7 +38,7 @@ class Reduction(NamedTuple):
     outputs: list[Table]
     joins: bool  # whether the first output's present value takes part
     position: str  # the kind that holds an edge's number
-    output_rows: Table | None = None  # where each group is written, if not at its number. A negative row is skipped.
+    output_rows: Table | None = None  # where each group is written, if not at its number
 
     def identity(self, lanes: int) -> State:
         fields = REDUCERS[self.reducer].identity(self.message.work, self.position)
@@ -48,9 +55,7 @@ class Reduction(NamedTuple):
 
     def finish(self, state: State, place: Place, group: Any, count: Value, edges: Value) -> None:
         if self.output_rows:
-            with when((row := self.output_rows[group]) >= 0):
-                self._replace(output_rows=None).finish(state, place, row, count, edges)
-            return
+            group = self.output_rows[group]
         start = self.outputs[0].load(place, group).to(self.message.work) if self.joins else None
         results = REDUCERS[self.reducer].finish(state, count, start, edges)
         for output, result in zip(self.outputs, results, strict=True):

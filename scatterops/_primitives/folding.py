@@ -12,7 +12,7 @@ from .._kernels.edgewise import Mapping
 from .._kernels.formats import ITEM_SIZE, position_format
 from .._kernels.indexing import KeyRows, Span
 from .._kernels.messages import Message
-from .._kernels.reductions import Reduction, Segments
+from .._kernels.reductions import Occupied, Reduction, Segments
 from .._kernels.tables import EDGE, GROUP, ROW, Table
 from .._kernels.target import Extent, Tile
 from .._kernels.values import I64
@@ -199,24 +199,22 @@ class Folding:
         extent = extent or self.extent
         reduction = Reduction(message, reducer, outputs, joins, position_format(extent.edges))
         if self.skips_empty_groups(reduction, extent):
-            occupied, rows = self.occupied(reduction, extent)
-            occupied.traverse(reduction._replace(output_rows=rows), occupied.extent)
+            self.device.reduce_occupied(reduction, self.occupied(extent), extent)
         else:
-            self.traverse(reduction, extent)
+            self._traverse(reduction, extent)
 
     def skips_empty_groups(self, reduction: Reduction, extent: Extent) -> bool:
         return self.keys is not None and self.key_rows is None and self.device.skips_empty_groups(reduction, extent)
 
-    def occupied(self, reduction: Reduction, extent: Extent) -> tuple[Folding, Table]:
-        """The groups that have edges, numbered afresh, and the group that each number stands for."""
+    def occupied(self, extent: Extent) -> Occupied:
         assert self.keys is not None
-        self._check_keys()
-        occupied = copy.copy(self)
-        occupied.kind, occupied.segments, occupied.extent = STABLE, None, extent._replace(groups=extent.edges + 1)
-        occupied.keys, rows = self.device.renumber(reduction, self.keys, extent)
-        return occupied, rows
+        if self.kind == SORTED:
+            self._check_keys()
+        occupied = self.device.find_occupied(self.keys, extent, self.is_unchecked)
+        self.is_unchecked = False
+        return occupied
 
-    def traverse(self, reduction: Reduction, extent: Extent) -> None:
+    def _traverse(self, reduction: Reduction, extent: Extent) -> None:
         known = self.segments
         if self.device.checks_before_writing and extent.batches > (self.key_rows.count if self.key_rows else 1):
             self._check_keys()  # That costs little where batches share them, and lets each be written when it is done.

@@ -10,7 +10,7 @@ from ..formats import ITEM_SIZE
 from ..indexing import KeyRows
 from ..merge_path import Chunks
 from ..messages import Message
-from ..reductions import Reduction, Segments, States
+from ..reductions import Occupied, Reduction, Segments, States
 from ..tables import Table
 from ..target import Extent, Tile
 from ..values import I64
@@ -22,6 +22,7 @@ from . import (
     occupancy,
     panels,
     reordering,
+    repeats,
     slicing,
     sorting,
     strips,
@@ -115,8 +116,11 @@ class HostDevice(Launcher):
     def skips_empty_groups(self, reduction: Reduction, extent: Extent) -> bool:
         return occupancy.is_worthwhile(reduction, extent)
 
-    def renumber(self, reduction: Reduction, keys: Table, extent: Extent) -> tuple[Table, Table]:
-        return occupancy.renumber(self, reduction, keys, extent)
+    def find_occupied(self, keys: Table, extent: Extent, check: bool) -> Occupied:
+        return repeats.find_occupied(self, keys, extent.edges, extent.groups, check)
+
+    def reduce_occupied(self, reduction: Reduction, occupied: Occupied, extent: Extent) -> None:
+        occupancy.reduce(self, reduction, occupied, extent)
 
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:
         numbers = extent.heads * extent.width

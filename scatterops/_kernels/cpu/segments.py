@@ -36,6 +36,8 @@ def reduce_segments(
 ) -> None:
     """`across` lays the lanes across the edges, for a single column that is read in order."""
     offsets = segments.offsets
+    if segments.groups:
+        extent = extent._replace(groups=segments.groups[0])
     find_cuts(offsets, chunks, extent, check)
     size = as_value(bundles.size if bundles else 1)
     for task in host().each(extent.batches * chunks.count // size):
@@ -69,7 +71,7 @@ def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_pane
             with contextlib.nullcontext() if bypasses is None else when(~bypasses):
                 _prefetch_outputs(chunk, group + GROUPS_AHEAD)
         if rows := chunk.reduction.output_rows:
-            _prefetch_outputs(chunk, maximum(rows[minimum(group + GROUPS_AHEAD, chunk.row.extent.groups - 1)], 0))
+            _prefetch_outputs(chunk, rows[minimum(group + GROUPS_AHEAD, chunk.row.extent.groups - 1)])
         if column:
             state[column.place] = column.state_of(maximum(low, chunk.begin), minimum(high, chunk.end))
         else:

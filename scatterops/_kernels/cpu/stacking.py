@@ -21,8 +21,7 @@ TILE = Tile(HEIGHT, 1, 1)
 
 def is_possible(reduction: Reduction, extent: Extent, key_rows: KeyRows | None) -> bool:
     sharing = key_rows.repeats if key_rows else extent.batches
-    is_plain = len(reduction.message.tables) == 1 and not reduction.output_rows
-    return is_plain and extent.heads * extent.width == 1 and not sharing & (HEIGHT - 1)
+    return len(reduction.message.tables) == 1 and extent.heads * extent.width == 1 and not sharing & (HEIGHT - 1)
 
 
 def in_stacks(extent: Extent, key_rows: KeyRows | None) -> tuple[Extent, KeyRows | None]:

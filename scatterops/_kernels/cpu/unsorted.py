@@ -44,7 +44,7 @@ def row_bytes(reduction: Reduction, extent: Extent, tile: Tile) -> int:
 
 
 def _is_plain_sum(reduction: Reduction) -> bool:
-    return reduction.reducer == "sum" and not reduction.joins and not reduction.output_rows
+    return reduction.reducer == "sum" and not reduction.joins
 
 
 def is_laid_out_as_states(reduction: Reduction, extent: Extent, state_bytes: int) -> bool:
