@@ -8,9 +8,11 @@ import numpy as np
 
 from ._checks import check_agree, reduction_named, size_from
 from ._frameworks import Framework, accept
+from ._frameworks.compiling import is_compiling
 from ._kernels.formats import COMPLEX_PARTS, FLOATS, promote, result_format
 from ._primitives.backend import Array
 from ._primitives.passing import axes_of_weight
+from ._replaying import replayed
 from .graph import Graph
 
 
@@ -42,6 +44,11 @@ def _accept_scale(scale: Any, x: Array, format: str) -> Array:
     return scale
 
 
+def _is_replayable(graph: Any) -> bool:
+    """Compiled code must not read a graph's sorts, or it would compile again when they are built."""
+    return type(graph) is Graph and not is_compiling()
+
+
 def propagate(
     x: Any, graph: Any, weight: Any = None, reduce: str = "sum", *, dim_size: Any = None, scale: Any = None
 ) -> Any:
@@ -56,6 +63,12 @@ def propagate(
     array([400.,  21.,   0.])
     """
     reduce = reduction_named(reduce, with_product=False)
+    if scale is None and _is_replayable(graph):
+        return _replayed_propagate(x, graph, weight, dim_size, 0, reduce)
+    return _propagate(x, graph, weight, dim_size, 0, reduce, scale)
+
+
+def _propagate(x: Any, graph: Any, weight: Any, dim_size: Any, _: int, reduce: str, scale: Any = None) -> Any:
     x, framework, format = _accept_real(x, "x")
     format, is_kept = result_format(format), isinstance(graph, Graph)
     if not is_kept:
@@ -86,6 +99,10 @@ def edge_dot(x_source: Any, x_target: Any, graph: Any) -> Any:
     >>> edge_dot(x, x, np.array([[0, 1], [1, 1]]))
     array([11., 25.])
     """
+    return (_replayed_edge_dot if _is_replayable(graph) else _edge_dot)(x_source, graph, x_target, None, 0)
+
+
+def _edge_dot(x_source: Any, graph: Any, x_target: Any, *_: Any) -> Any:
     x_source, framework, source_format = _accept_real(x_source, "x_source")
     x_target, _, target_format = _accept_real(x_target, "x_target")
     if tuple(x_source.shape[1:]) != tuple(x_target.shape[1:]):
@@ -101,3 +118,6 @@ def edge_dot(x_source: Any, x_target: Any, graph: Any) -> Any:
     edges = graph._edges(by_target=is_kept, by_source=is_kept and backend.needs_gradient(x_source))
     axes = max(len(x_source.shape) - 1, 1)
     return backend.edge_dot(x_source, x_target, edges, axes, promote(source_format, target_format))
+
+
+_replayed_propagate, _replayed_edge_dot = replayed(_propagate, Graph), replayed(_edge_dot, Graph)

@@ -12,6 +12,8 @@ call that fails one goes the ordinary way, which raises the error. In short, a p
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -20,7 +22,9 @@ from ._frameworks.stand_ins import Recording
 from ._kernels.buffers import HOST
 from ._kernels.cpu import replay
 from ._kernels.cpu.device import HostDevice
+from ._kernels.cpu.locality import LARGE
 from ._primitives.backend import Array
+from .graph import Graph
 from .groups import Groups
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,25 +39,44 @@ def _groups_of(arrays: Sequence[Array], real: Groups, recording: Recording) -> G
     return Groups._of(arrays[0], arrays[1], arrays[2], size, end)
 
 
+def _graph_of(arrays: Sequence[Array], real: Graph, recording: Recording) -> Graph:
+    names = "index._source.size", "index._target.size"
+    return Graph._from_arrays(arrays, list(map(recording.script.unknown, names, real.num_nodes)))
+
+
+def _can_be_planned(arrays: Sequence[Array], graph: Graph) -> bool:
+    """Not if the call has just sorted the graph, nor if it may have sampled a large one."""
+    is_unchanged = all(map(operator.is_, arrays[2:], graph._arrays()))
+    return is_unchanged and all(math.prod(array.shape) < LARGE for array in arrays if array is not None)
+
+
 def _plan(function: Function, recording: Recording, arrays: Sequence[Array], index: Any, size: Any, *rest: Any) -> Any:
-    src, out, *parts = recording.stand_ins(arrays)
-    index = _groups_of(parts, index, recording) if isinstance(index, Groups) else parts[0]
-    results = function(src, index, out, None if size is None else recording.script.unknown("size", size), *rest)
+    src, other, *parts = recording.stand_ins(arrays)
+    rebuild = _KEPT.get(type(index))
+    index = rebuild(parts, index, recording) if rebuild else parts[0]
+    results = function(src, index, other, None if size is None else recording.script.unknown("size", size), *rest)
     results = results if isinstance(results, tuple) else (results,)
     recording.script.add(f"return {', '.join(result.name for result in results)}")
     return recording.script.function("device, arrays, numbers, index, size", recording.planner.constants)
 
 
-def replayed(function: Function) -> Function:
-    """For a function of `src`, `index`, `out`, `dim_size`, `dim` and literal options, that calls one primitive."""
+_KEPT: dict[type, Callable[..., Any]] = {Groups: _groups_of, Graph: _graph_of}
+
+
+def replayed(function: Function, kept: type = Groups) -> Function:
+    """For a function of `src`, `index`, `other`, `dim_size`, `dim` and literal options, that calls one primitive.
+
+    `index` is an array, or of the class `kept`. `other` is an `out`, except beside a `Graph`.
+    """
+    writes = kept is Groups
 
     @functools.wraps(function)
-    def call(src: Array, index: Any, out: Array, size: Any, dim: Any, *options: Any) -> Any:
-        arrays = (src, out, *index._arrays()) if type(index) is Groups else (src, out, index)
+    def call(src: Array, index: Any, other: Array, size: Any, dim: Any, *options: Any) -> Any:
+        arrays = (src, other, *index._arrays()) if type(index) is kept else (src, other, index)
         framework = find_framework(src)
-        sketch = framework and framework.sketch(arrays, out is not None)
+        sketch = framework and framework.sketch(arrays, writes and other is not None)
         if not (framework and sketch and type(dim) in _DIMS and type(size) in _SIZES):
-            return function(src, index, out, size, dim, *options)
+            return function(src, index, other, size, dim, *options)
         layouts, numbers, differentiate = sketch
         plans = replay.plans_for(function, differentiate, size is None, dim, *options, *layouts)
         device = HostDevice(HOST, framework.allocate)
@@ -61,10 +84,11 @@ def replayed(function: Function) -> Function:
         for plan in plans:
             if (results := plan(device, arrays, numbers, index, size)) is not None:
                 return results
-        results = function(src, index, out, size, dim, *options)
-        plans.note_miss(
-            lambda: _plan(function, Recording(framework, differentiate), arrays, index, size, dim, *options)
-        )
+        results = function(src, index, other, size, dim, *options)
+        if writes or _can_be_planned(arrays, index):
+            plans.note_miss(
+                lambda: _plan(function, Recording(framework, differentiate), arrays, index, size, dim, *options)
+            )
         return results
 
     return cast(Function, call)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from . import _storage
@@ -97,6 +98,14 @@ class Graph:
         graph = object.__new__(cls)
         graph._source, graph._target = source, target
         return graph
+
+    def _arrays(self) -> tuple[Array, ...]:
+        return self._source.nodes, self._target.nodes, *self._source.sort, *self._target.sort
+
+    @classmethod
+    def _from_arrays(cls, arrays: Sequence[Array], sizes: Sequence[Any]) -> Graph:
+        sorts = Sort(*arrays[2:5]), Sort(*arrays[5:])
+        return cls._of(*(_End(arrays[end], sizes[end], sorts[end], False) for end in (0, 1)))
 
     @property
     def sources(self) -> Groups:

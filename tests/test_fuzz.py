@@ -5,6 +5,8 @@ which fixes its function, types and feature axes, and a seed for the rest. Each 
 many cases share one.
 """
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -246,8 +248,7 @@ def promoted(a, b):
     return a if a == b else np.dtype(np.float64 if np.float64 in (a, b) else np.float32)
 
 
-@given(KINDS, SEEDS)
-def test_message_passing(library, kind, seed):
+def check_message_passing(library, kind, seed, calls=1):
     source = Source(kind, seed, library)
     row, edges, dtype = source.kind.axes(source.kind.pick([1, 2, 2])), source.length(), source.dtype(FLOATS)
     sizes = [max(source.length() % 45, int(edges > 0)) for _ in range(2)]
@@ -258,10 +259,8 @@ def test_message_passing(library, kind, seed):
     x, other_type = source.values((sizes[0], *row), dtype), source.kind.pick([dtype, source.dtype(FLOATS)])
     if source.kind.chance(0.3):
         other = source.values((sizes[1], *row), other_type)
-        result, expected = (
-            so.edge_dot(source.hold(x), source.hold(other), graph),
-            reference.edge_dot(x, other, edge_index),
-        )
+        call = functools.partial(so.edge_dot, source.hold(x), source.hold(other), graph)
+        expected = reference.edge_dot(x, other, edge_index)
     else:
         name = source.kind.pick(["sum", "mean", "min", "max"])
         other = (
@@ -269,13 +268,24 @@ def test_message_passing(library, kind, seed):
             if source.kind.chance(0.75)
             else None
         )
-        result = so.propagate(
-            source.hold(x), graph, None if other is None else source.hold(other), name, dim_size=sizes[1]
-        )
+        operands = source.hold(x), graph, None if other is None else source.hold(other)
+        call = functools.partial(so.propagate, *operands, name, dim_size=sizes[1])
         expected = reference.propagate(x, edge_index, sizes[1], other, name)
-    reference.assert_matches(
-        library.read(result), expected, promoted(dtype, dtype if other is None else other_type), 50
-    )
+    result_type = promoted(dtype, dtype if other is None else other_type)
+    for _ in range(calls):
+        reference.assert_matches(library.read(call()), expected, result_type, 50)
+
+
+@given(KINDS, SEEDS)
+def test_message_passing(library, kind, seed):
+    check_message_passing(library, kind, seed)
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch"])
+@given(KINDS, SEEDS)
+def test_replayed_message_passing(name, kind, seed):
+    """The first call sorts the graph, and the third is planned."""
+    check_message_passing(require(name), kind, seed, calls=4)
 
 
 @given(KINDS, SEEDS)

@@ -173,6 +173,54 @@ def test_gradients_hold_at_every_length(checked, monkeypatch, torch, row):
     assert replayed == [results_at(*pair) for pair in lengths]
 
 
+OUTS = {
+    "a constant": lambda start: start.detach().clone(),
+    "a result": lambda start: start * 2,
+    "a view of a result": lambda start: (start * 2)[:],
+}
+
+
+@pytest.mark.parametrize("make_out", OUTS.values(), ids=OUTS)
+def test_gradients_pass_through_an_out(checked, monkeypatch, torch, make_out):
+    def results_at(edges, nodes):
+        index = torch.from_numpy(np.random.default_rng(edges).integers(0, nodes, edges))
+        src, x = (torch.from_numpy(numbers(length, 3)).requires_grad_() for length in (edges, nodes))
+        found = []
+        for start, call in [
+            (x, lambda out: so.scatter_sum(src, index, 0, out)),
+            (x, lambda out: so.scatter_max(src, index, 0, out)[0]),
+            (x, lambda out: so.scatter_mul(src, index, 0, out)),
+            (src, lambda out: so.gather(x, index, 0, out)),
+        ]:
+            out = make_out(start)
+            assert call(out) is out
+            found += out, *torch.autograd.grad(out, (src, x), start.detach(), materialize_grads=True)
+        return [tensor.detach().numpy().tobytes() for tensor in found]
+
+    lengths = [(5, 3), (7, 2), (9, 4), (300, 20_000), (200, 30_000)] * 2
+    replayed = [results_at(*pair) for pair in lengths]
+    checked.clear()
+    results_at(*lengths[0]), results_at(*lengths[-1])
+    assert not checked
+    stop_replaying(monkeypatch)
+    assert replayed == [results_at(*pair) for pair in lengths]
+
+
+def test_an_out_is_refused_as_autograd_would(checked, torch):
+    index, src = torch.tensor(INDEX), torch.ones(6, requires_grad=True)
+    plan(checked, lambda: so.scatter_sum(src, index, out=torch.zeros(4, requires_grad=True).clone()))
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        so.scatter_sum(src, index, out=(leaf := torch.zeros(4, requires_grad=True)))
+    saved = (3 * leaf).exp()
+    with pytest.raises(IndexError):
+        so.scatter_sum(src, index + 1, out=saved)
+    assert not checked and not leaf.any() and torch.autograd.grad(saved.sum(), leaf, retain_graph=True)[0].sum() == 12
+    total = saved.sum()
+    so.scatter_sum(src, index, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+
+
 def test_the_copy_of_a_strided_index_is_freed_before_the_reduction(checked):
     src, index = np.ones((50_000, 4), np.float32), (np.arange(200_000) % 10).reshape(4, -1).T
 

@@ -14,12 +14,12 @@ from .._kernels.buffers import HOST, Buffer, Shape
 from .._kernels.cpu.replay import ReplayingDevice
 from .._kernels.device import Device
 from .._primitives.backend import Array, Backend
-from .._primitives.primitive import Primitive
 from .registry import framework_of
 from .running import run
 
-# Runs a function of the arrays that computes a primitive's outputs, and records it for their gradients.
-Differentiate = Callable[[Primitive, Sequence[Array], Sequence[Any], Callable[..., list[Array]]], list[Array]]
+# Takes a primitive, its arrays, its options and a function that computes its outputs, and records that for their
+# gradients. Any `out` comes first, and the function is then also given an array in the same memory to write to.
+Differentiate = Callable[..., list[Array]]
 # The layouts of a call's arrays, the length and the address of each in turn, and the way to any gradients.
 Sketch = tuple[list[Any], list[int], Differentiate | None]
 

@@ -25,8 +25,8 @@ class Named:
 
 
 class StandIn(Named):
-    def __init__(self, real: Array, buffer: Buffer, recording: Recording) -> None:
-        super().__init__(buffer.owner)
+    def __init__(self, name: str, real: Array, buffer: Buffer, recording: Recording) -> None:
+        super().__init__(name)
         self.real, self.buffer, self.shape, self.recording = real, buffer, buffer.shape, recording
 
 
@@ -84,10 +84,13 @@ class Recording(Backend):
                 buffer = self.planner.stand_in(
                     self.framework.view(array), f"arrays[{number}]", next(numbers), next(numbers)
                 )
-                yield StandIn(array, buffer, self)
+                yield StandIn(buffer.owner, array, buffer, self)
 
     def as_size(self, value: Any) -> Any:
         return possible(value)
+
+    def needs_gradient(self, array: Array) -> bool:
+        return self.framework.needs_gradient(array.real)
 
     def end_of(self, index: Array, last_only: bool = False) -> Any:
         """A call reads it once, however many plans it tries."""
@@ -99,11 +102,13 @@ class Recording(Backend):
     def call(
         self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
     ) -> list[Array]:
-        results = run(STAND_INS, primitive, arrays, options, out)
         if not self.differentiates:
-            return results
+            return run(STAND_INS, primitive, arrays, options, out)
+        alias = out and StandIn("alias", out.real, out.buffer, self)
+        results = run(STAND_INS, primitive, arrays, options, alias)
         self.script.add(f"device.release(); return {results}")
-        self.script.enclose("compute(_)")
+        self.script.enclose("compute(_, alias=None)")
         differentiate, operation = map(self.planner.constant, (self.differentiate, primitive))
-        self.script.add(f"results = {differentiate}({operation}, {arrays}, {options}, compute)")
+        into = f"{out}, " if out else ""
+        self.script.add(f"results = {differentiate}({into}{operation}, {arrays}, {options}, compute)")
         return [Named(f"results[{number}]") for number in range(len(results))]

@@ -56,12 +56,12 @@ class Torch(Tensors):
             lacks_memory = address == array.storage_offset() * dtype.itemsize
             if not shape or lacks_memory or (steps and has_out):
                 return None
-            layouts += dtype, shape[1:], steps
+            layouts += dtype, shape[1:], steps, (is_followed := array.requires_grad)
             numbers += shape[0], address
-            needs_graph = needs_graph or array.requires_grad
+            needs_graph = needs_graph or is_followed
         if not (needs_graph and torch.is_grad_enabled()):
             return layouts, numbers, None
-        return None if has_out else (layouts, numbers, differentiate)
+        return layouts, numbers, EAGER.run_into if has_out else differentiate
 
     def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
         return *host_allocator(shape, DTYPES[format]), "data_ptr()"

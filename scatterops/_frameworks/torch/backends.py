@@ -75,26 +75,24 @@ class Eager(_Differentiating):
     """Real tensors that need a gradient. It skips the dispatcher."""
 
     @internals.opaque
-    def run(
-        self, primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any], out: Array = None
-    ) -> list[Array]:
-        def compute(arrays: Sequence[Array]) -> list[Array]:
-            return KERNELS.call(primitive, arrays, options, out)
-
-        return differentiate(primitive, tensors, options, compute)
+    def run(self, primitive: Primitive, tensors: Sequence[Array], options: Sequence[Any]) -> list[Array]:
+        return differentiate(primitive, tensors, options, lambda arrays: KERNELS.call(primitive, arrays, options))
 
     @internals.opaque
     def run_into(
-        self, out: Array, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any]
+        self, out: Array, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], plan: Any = None
     ) -> list[Array]:
+        def compute(arrays: Sequence[Array]) -> list[Array]:
+            # `data` counts its own writes, so a refused call spoils nothing that saved `out`.
+            return plan(arrays, out.data) if plan else KERNELS.call(primitive, arrays, options, out.data)
+
         if out.is_inference() and not torch.is_inference_mode_enabled():  # torch says so only after it has written.
             raise RuntimeError("out is an inference tensor, which cannot take part in autograd: pass a clone")
         tensors = [as_tensor(array) for array in arrays]
         joins = dict(zip(primitive.arrays, tensors, strict=True)).get("start") is not None
         if (joins and not ReduceRule.is_linear(options)) or not _can_write_first(out, tensors):
             return super().run_into(out, primitive, tensors, options)
-        # `data` counts its own writes, so a refused call spoils nothing that saved `out`.
-        first, *others = self.run(primitive, tensors, options, out.data)
+        first, *others = differentiate(primitive, tensors, options, compute)
         # Copying memory onto itself moves nothing. `Adopt` would clear a gradient that `out` has kept.
         adopts = joins and out.requires_grad and not out.retains_grad
         return [Adopt.apply(out, first) if adopts else out.copy_(first), *others]
