@@ -1,6 +1,7 @@
 """Results and scratch below the size that is recycled."""
 
 import platform
+import re
 import tracemalloc
 
 import numpy as np
@@ -45,3 +46,9 @@ def test_a_numpy_result_is_allocated_once():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert result.nbytes <= peak < 1.1 * result.nbytes
+
+
+@pytest.mark.parametrize("shape", [(2**45, 3), (2**55, 4096)])
+def test_a_numpy_result_that_is_too_large_is_named(shape):
+    with pytest.raises(MemoryError, match=re.escape(f"float32 array of shape {shape}")):
+        so.scatter_sum(np.ones((2, shape[1]), np.float32), np.array([0, 1]), 0, dim_size=shape[0])

@@ -56,8 +56,13 @@ def aligned_bytes(size: int) -> Array:
 
 def _empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
     size = math.prod(shape) * dtype.itemsize
-    # A row that straddles cache lines costs one more to read.
-    return np.empty(shape, dtype) if size < WORTH_ALIGNING else aligned_bytes(size).view(dtype).reshape(shape)
+    if size < WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    try:
+        # A row that straddles cache lines costs one more to read.
+        return aligned_bytes(size).view(dtype).reshape(shape)
+    except (MemoryError, ValueError):
+        raise MemoryError(f"cannot allocate {size:,} bytes for a {dtype} array of shape {shape}") from None
 
 
 class NumPy(Framework):
