@@ -68,7 +68,7 @@ def propagate(
     return _propagate(x, graph, weight, dim_size, 0, reduce, scale)
 
 
-def _propagate(x: Any, graph: Any, weight: Any, dim_size: Any, _: int, reduce: str, scale: Any = None) -> Any:
+def _propagate(x: Any, graph: Any, weight: Any, dim_size: Any, dim: int, reduce: str, scale: Any = None) -> Any:
     x, framework, format = _accept_real(x, "x")
     format, is_kept = result_format(format), isinstance(graph, Graph)
     if not is_kept:
@@ -102,7 +102,7 @@ def edge_dot(x_source: Any, x_target: Any, graph: Any) -> Any:
     return (_replayed_edge_dot if _is_replayable(graph) else _edge_dot)(x_source, graph, x_target, None, 0)
 
 
-def _edge_dot(x_source: Any, graph: Any, x_target: Any, *_: Any) -> Any:
+def _edge_dot(x_source: Any, graph: Any, x_target: Any, *unused: Any) -> Any:
     x_source, framework, source_format = _accept_real(x_source, "x_source")
     x_target, _, target_format = _accept_real(x_target, "x_target")
     if tuple(x_source.shape[1:]) != tuple(x_target.shape[1:]):

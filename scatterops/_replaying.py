@@ -63,7 +63,7 @@ def _plan(function: Function, recording: Recording, arrays: Sequence[Array], ind
 _KEPT: dict[type, Callable[..., Any]] = {Groups: _groups_of, Graph: _graph_of}
 
 
-def replayed(function: Function, kept: type = Groups) -> Function:
+def replayed(function: Function, kept: Any = Groups) -> Function:
     """For a function of `src`, `index`, `other`, `dim_size`, `dim` and literal options, that calls one primitive.
 
     `index` is an array, or of the class `kept`. `other` is an `out`, except beside a `Graph`.

@@ -207,3 +207,26 @@ def test_a_lone_table_that_all_threads_clear(monkeypatch, searched, reduce):
         results.append(so.scatter(src, index, dim_size=groups, reduce=reduce))
     assert not searched and bits_of(results[:1]) == bits_of(results[1:])
     np.testing.assert_array_equal(results[0], expected_of(reduce, src, index, groups)[0])
+
+
+def test_a_helper_that_comes_after_the_call_touches_none_of_its_scratch():
+    program = """
+        import ctypes, mmap, numpy as np, scatterops as so
+        from scatterops._kernels.cpu import launching, threads
+        blocks, jobs, run = [], [], threads.run
+
+        def scratch(self, size):
+            blocks.append(np.frombuffer(mmap.mmap(-1, size), np.uint8))
+            return blocks[-1].ctypes.data
+
+        launching.Launcher.scratch = scratch
+        threads.run = lambda kernel, job, *rest: jobs.append((kernel, job)) or run(kernel, job, *rest)
+        index = np.random.default_rng(0).integers(1_000_000, size=40_000)
+        so.scatter_sum(np.ones((40_000, 4), np.float32), index, 0, np.zeros((1_000_000, 4), np.float32))
+        for block in blocks:
+            assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data), ctypes.c_size_t(block.size), 0)
+        for kernel, job in jobs:
+            kernel.call(job)
+        print(len(jobs))
+    """
+    assert run_python(program, NUMBA_NUM_THREADS=2).strip() == "2"  # the lone edges, and the shared groups

@@ -18,7 +18,7 @@ class Segments(NamedTuple):
     offsets: Table
     order: Table | None = None  # each position's edge, unless they are the same
     sources: Table | None = None  # each position's source node
-    groups: Table | None = None  # how many, where a kernel found them and the host knows only a bound
+    groups: Any = None  # how many, where a kernel found that. A plan is then laid out for a bound on it.
 
     def edge_at(self, position: Value, group: Any = None) -> Edge:
         edge = position if self.order is None else self.order[position]

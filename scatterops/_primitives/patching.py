@@ -38,8 +38,7 @@ def join_if_sparse(folding: Folding, message: Message, reducer: str, out: Buffer
 
 def _number_patch(occupied: Occupied, own_rows: Table, edges: Value) -> None:
     """A patch has a row for each entry of `occupied.rows`. Those past the last shared group are ruled out."""
-    rows, shared_groups = occupied.rows, occupied.shared.groups
-    assert shared_groups
+    rows = occupied.rows
     for number in target().each(edges + (edges >> 1)):
-        rows[number] = select(number < edges + shared_groups[0], rows[number], NO_GROUP)
+        rows[number] = select(number < edges + occupied.shared.groups, rows[number], NO_GROUP)
         own_rows[number] = select(rows[number] >= 0, number, NO_GROUP)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..control import Variable, branch, loop, repeat, runs, when
-from ..device import Device
 from ..faults import check_key
 from ..indexing import NO_GROUP
 from ..reductions import Occupied, Segments
 from ..tables import Table
 from ..target import FIRST_COLUMN
 from ..values import I32, I64, U64, Value, as_value, constant, maximum, minimum, select
+from .launching import Launcher
 from .sorting import advance
 from .target import host
 
@@ -28,6 +28,7 @@ class Scratch(NamedTuple):
     late: Table  # the edges whose first slot was taken
     sharing: Table  # the edges that share a group. Those of one group ascend.
     shared: Table  # the number of that group
+    groups: Table  # how many there are
 
 
 def _hashed(key: Value) -> Value:
@@ -83,8 +84,8 @@ class _Finder:
         self.sharing_edges.add(1)
 
     def sort_shared(self) -> None:
-        offsets, order, _, count = self.segments
-        assert order and count
+        offsets, order, count = self.segments.offsets, self.segments.order, self.scratch.groups
+        assert order
         end, total = Variable(0), self.sharing_edges.get()
         for group in loop(0, self.shared_groups.get()):
             end.add(offsets[group])
@@ -120,13 +121,13 @@ def _find_repeats(keys: Table, occupied: Occupied, scratch: Scratch, edges: Valu
         finder.sort_shared()
 
 
-def find_occupied(device: Device, keys: Table, edges: int, groups: int, check: bool) -> Occupied:
+def find_occupied(device: Launcher, keys: Table, edges: int, groups: int, check: bool) -> Occupied:
     pairs = edges // 2
     # One allocation, since each takes as long as 500 edges do.
     long, short = edges + pairs + 1, pairs + 1 + (SLOTS_FOR_AN_EDGE + 4) * edges
     rows = Table(device.scratch(8 * long + 4 * short), 0, 8, I64)
     offsets = Table(rows.from_column(long).address, 0, 4, I32)
     order, late, sharing, shared, slots = (offsets.from_column(pairs + 1 + part * edges) for part in range(5))
-    occupied = Occupied(rows, Segments(offsets, order, groups=rows.from_column(long - 1)))
-    device.launch(_find_repeats, 0, keys, occupied, Scratch(slots, late, sharing, shared), edges, groups, check)
-    return occupied
+    scratch = Scratch(slots, late, sharing, shared, rows.from_column(long - 1))
+    device.launch(_find_repeats, 0, keys, Occupied(rows, Segments(offsets, order)), scratch, edges, groups, check)
+    return Occupied(rows, Segments(offsets, order, groups=device.word_at(scratch.groups.address)))

@@ -36,8 +36,8 @@ def reduce_segments(
 ) -> None:
     """`across` lays the lanes across the edges, for a single column that is read in order."""
     offsets = segments.offsets
-    if segments.groups:
-        extent = extent._replace(groups=segments.groups[0])
+    if segments.groups is not None:
+        extent = extent._replace(groups=segments.groups)
     find_cuts(offsets, chunks, extent, check)
     size = as_value(bundles.size if bundles else 1)
     for task in host().each(extent.batches * chunks.count // size):

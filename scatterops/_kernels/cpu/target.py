@@ -2,7 +2,8 @@
 
 Every thread runs the whole kernel on one shared block of words, the job. Each parallel loop is a phase:
 threads claim its tasks, and wait at its end until all are done. A waiting thread only ever waits for a
-running one, so any number of threads may join, early or late.
+running one, so any number of threads may join, early or late. A late one may find the call's memory freed, so
+a kernel touches only the job outside its tasks.
 """
 
 from __future__ import annotations
@@ -72,9 +73,14 @@ class HostTarget(Target):
         self.converts_half = converts_half
         self.register_bits = register_bits
         self.phases = 0
+        self.is_in_task = False
 
     def word(self, number: int) -> Value:
-        return self.load(self.job + 8 * number, I64)
+        return Value(builder().load(self._shared_word(number), align=1), I64)
+
+    def _data(self, address: Value, kind: ir.Type) -> ir.Value:
+        assert self.is_in_task, "a kernel touches memory outside its tasks"
+        return _pointer(address, kind)
 
     def _shared_word(self, number: int) -> ir.Value:
         return _pointer(self.job + 8 * number, ir_type(I64))
@@ -86,23 +92,23 @@ class HostTarget(Target):
         return Value(builder().atomic_rmw("add", self._shared_word(number), amount.node, "acq_rel"), I64)
 
     def raise_atomically(self, address: Value, value: Value) -> None:
-        builder().atomic_rmw("umax", _pointer(address, value.node.type), value.node, "monotonic")
+        builder().atomic_rmw("umax", self._data(address, value.node.type), value.node, "monotonic")
 
     def has_failed(self) -> Value:
         return self._read_shared(0) != 0
 
     def load(self, address: Value, kind: str, lanes: int = 1) -> Value:
-        return Value(builder().load(_pointer(address, ir_type(kind, lanes)), align=1), kind)
+        return Value(builder().load(self._data(address, ir_type(kind, lanes)), align=1), kind)
 
     def store(self, address: Value, value: Value) -> None:
         if isinstance(value.node, ir.SelectInstr) and self.register_bits == 256:
             self.settle(value)  # Or LLVM makes it a masked store, which takes five times as long on AMD.
-        builder().store(value.node, _pointer(address, value.node.type), align=1)
+        builder().store(value.node, self._data(address, value.node.type), align=1)
 
     def store_uncached(self, address: Value, value: Value) -> None:
         """On x86, other threads see it after the locked addition that ends a task."""
         self.settle(value)  # Or LLVM merges it with the ordinary store of another branch.
-        store = builder().store(value.node, _pointer(address, value.node.type), align=UNCACHED_BYTES)
+        store = builder().store(value.node, self._data(address, value.node.type), align=UNCACHED_BYTES)
         store.set_metadata("nontemporal", builder().module.add_metadata([ir_type(I32)(1)]))
         self.settle(value)
 
@@ -156,7 +162,9 @@ class HostTarget(Target):
 
         for _ in repeat(claim):
             with when(~self.has_failed()):
+                self.is_in_task = True
                 yield begin.get(), end.get()
+                self.is_in_task = False
             self._add_shared(done, end.get() - begin.get())
         for _ in repeat(lambda: self._read_shared(done) < count):
             builder().call(_pointer(self.word(YIELD_WORD), ir.FunctionType(ir_type(I32), [])), [])
