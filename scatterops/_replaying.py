@@ -12,8 +12,6 @@ call that fails one goes the ordinary way, which raises the error. In short, a p
 from __future__ import annotations
 
 import functools
-import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -22,7 +20,7 @@ from ._frameworks.stand_ins import Recording
 from ._kernels.buffers import HOST
 from ._kernels.cpu import replay
 from ._kernels.cpu.device import HostDevice
-from ._kernels.cpu.locality import LARGE
+from ._kernels.cpu.locality import LARGE, are_small
 from ._primitives.backend import Array
 from .graph import Graph
 from .groups import Groups
@@ -42,12 +40,6 @@ def _groups_of(arrays: Sequence[Array], real: Groups, recording: Recording) -> G
 def _graph_of(arrays: Sequence[Array], real: Graph, recording: Recording) -> Graph:
     names = "index._source.size", "index._target.size"
     return Graph._from_arrays(arrays, list(map(recording.script.unknown, names, real.num_nodes)))
-
-
-def _can_be_planned(arrays: Sequence[Array], graph: Graph) -> bool:
-    """Not if the call has just sorted the graph, nor if it may have sampled a large one."""
-    is_unchanged = all(map(operator.is_, arrays[2:], graph._arrays()))
-    return is_unchanged and all(math.prod(array.shape) < LARGE for array in arrays if array is not None)
 
 
 def _plan(function: Function, recording: Recording, arrays: Sequence[Array], index: Any, size: Any, *rest: Any) -> Any:
@@ -84,8 +76,12 @@ def replayed(function: Function, kept: Any = Groups) -> Function:
         for plan in plans:
             if (results := plan(device, arrays, numbers, index, size)) is not None:
                 return results
+        # A large graph may be sampled. A small one is sorted first, so that even its first call finds a plan.
+        can_be_planned = writes or (are_small(arrays) and max(index.num_nodes) < LARGE)
+        if can_be_planned and not writes and index._gains_a_sort(by_source=framework.needs_gradient(src)):
+            return call(src, index, other, size, dim, *options)
         results = function(src, index, other, size, dim, *options)
-        if writes or _can_be_planned(arrays, index):
+        if can_be_planned:
             plans.note_miss(
                 lambda: _plan(function, Recording(framework, differentiate), arrays, index, size, dim, *options)
             )

@@ -8,6 +8,7 @@ import pytest
 import scatterops as so
 from scatterops import _passing
 from scatterops._kernels.cpu.locality import LARGE
+from scatterops._kernels.device import Device
 
 from .paths import calls_to, numbers
 from .specialisations import stop_replaying
@@ -116,3 +117,22 @@ def test_a_graph_that_is_sampled_is_not_planned(checked):
     for _ in range(4):
         checked.clear()
         assert (so.edge_dot(x, x, graph) == 64).all() and checked
+
+
+@pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray])
+def test_batches_with_ever_new_edge_counts_share_their_plans(checked, monkeypatch, layout):
+    def check(edges):
+        edge_index, x = layout(np.random.default_rng(edges).integers(0, 50, (2, edges))), np.arange(50.0)
+        expected = np.bincount(edge_index[1], x[edge_index[0]], 50).tolist()
+        assert so.propagate(x, edge_index).tolist() == expected
+        checked.clear()
+        assert so.propagate(x, so.Graph(edge_index, 50)).tolist() == expected
+
+    for edges in range(300, 303):
+        check(edges)
+    unplanned = calls_to(monkeypatch, Device, "perform")
+    for edges in range(303, 320):
+        check(edges)
+        assert not unplanned and not checked
+    with pytest.raises(IndexError, match="has target 50 at position 330"):
+        so.Graph(layout(np.pad([[0], [50]], [(0, 0), (330, 5)])), 50)

@@ -9,6 +9,7 @@ import scatterops as so
 from scatterops._frameworks import Framework
 from scatterops._frameworks.numpy import NumPy
 from scatterops._kernels.cpu import replay, tiling
+from scatterops._kernels.cpu.locality import LARGE
 from scatterops._kernels.unknowns import Script
 
 from .libraries import E4M3
@@ -81,7 +82,7 @@ def test_a_replayed_call_checks_before_it_writes_to_out(level):
 
 
 def test_a_large_out_does_not_prevent_a_plan(level, monkeypatch):
-    planned, out = calls_to(monkeypatch, replay.Planner, "__init__"), np.zeros(replay.LARGE, np.float32)
+    planned, out = calls_to(monkeypatch, replay.Planner, "__init__"), np.zeros(LARGE, np.float32)
     for edges in range(100, 110):
         so.scatter_sum(np.ones(edges, np.float32), np.arange(edges), out=out)
     assert len(planned) == level and out[98:111].tolist() == [10, 10, *range(9, 0, -1), 0, 0]

@@ -23,6 +23,9 @@ class Named:
     def __repr__(self) -> str:
         return self.name
 
+    def reshape(self, shape: Shape) -> Named:
+        return Named(f"{self}.reshape({shape})")
+
 
 class StandIn(Named):
     def __init__(self, name: str, real: Array, buffer: Buffer, recording: Recording) -> None:
@@ -82,7 +85,7 @@ class Recording(Backend):
                 yield None
             else:
                 buffer = self.planner.stand_in(
-                    self.framework.view(array), f"arrays[{number}]", next(numbers), next(numbers)
+                    self.framework.view(array), f"arrays[{number}]", [next(numbers)], next(numbers)
                 )
                 yield StandIn(buffer.owner, array, buffer, self)
 

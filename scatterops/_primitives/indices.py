@@ -73,6 +73,7 @@ COPY_EDGES = Primitive(
     ("SymInt sources", "SymInt targets", "str format"),
     lambda edge_index, _, __, format: [(edge_index.shape[1:], format)] * 2,
     _copy_edges,
+    free_axes=2,
 )
 SORT = Primitive("sort", ("index", "companion"), ("SymInt size", "bool ascending", "str format"), _sort_outputs, _sort)
 DIFFERENCES = Primitive(

@@ -10,6 +10,7 @@ import torch
 from ..._primitives.backend import Array
 from ..._primitives.derivatives import MOST_OPERANDS, Rule, rule_for
 from ..._primitives.primitive import Primitive, Spec
+from ..gradient_plans import Recorded, replayed_gradients
 from ..registry import framework_of
 from . import internals
 from .tensors import FORMATS
@@ -23,16 +24,14 @@ def spec_of(tensor: Array) -> Spec | None:
 
 def _rule(ctx: Any, saved: Sequence[Array], incoming: Sequence[Array]) -> Rule:
     lead = next(tensor for tensor in incoming if tensor is not None)
-    backend = framework_of(lead).backend(*incoming, *saved)
-    return ctx.rule(backend, ctx.specs, saved[: ctx.arrays], ctx.options, saved[ctx.arrays :])
+    return ctx.call.rule_on(framework_of(lead).backend(*incoming, *saved), saved)
 
 
 class ScatterOps(internals.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, rule: type[Rule], options: Sequence[Any], run: Callable[..., Any], *arrays: Array) -> Any:
         outputs = run(arrays)
-        ctx.rule, ctx.options, ctx.arrays, ctx.extras = rule, options, len(arrays), len(outputs) - 1
-        ctx.specs = list(map(spec_of, arrays[:MOST_OPERANDS]))
+        ctx.call = Recorded(rule, list(map(spec_of, arrays[:MOST_OPERANDS])), options, len(arrays))
         kept_arrays, kept_outputs = list(arrays), list(outputs)
         rule.forget(kept_arrays, kept_outputs, options)
         ctx.save_for_backward(*kept_arrays, *kept_outputs)
@@ -43,8 +42,11 @@ class ScatterOps(internals.SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, gradient: Array, *_: Array) -> Any:
-        needs = ctx.needs_input_grad[_LEADING:]
-        found = [] if gradient is None else _rule(ctx, ctx.saved_tensors, [gradient]).backward(gradient, needs)
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        needs, saved = ctx.needs_input_grad[_LEADING:], ctx.saved_tensors
+        found = replayed_gradients(framework_of(gradient), ctx.call, gradient, saved, needs)
+        found = found or _rule(ctx, saved, [gradient]).backward(gradient, needs)
         return (*[None] * _LEADING, *found, *[None] * (len(needs) - len(found)))
 
     @staticmethod
@@ -52,7 +54,7 @@ class ScatterOps(internals.SingleLevelFunction):
         with internals.forward_mode(True):  # Or jacfwd(jacfwd(f)) is silently wrong.
             saved = [None if tensor is None else internals.primal(tensor) for tensor in ctx.saved_tensors]
             tangent = _rule(ctx, saved, tangents[_LEADING:]).forward(tangents[_LEADING:])
-        return (tangent, *[None] * ctx.extras)
+        return (tangent, *[None] * (len(saved) - ctx.call.inputs - 1))
 
 
 def differentiate(

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
 from ..buffers import HOST, Buffer
@@ -10,6 +14,11 @@ from .tuning import BEYOND_CACHE
 
 LARGE = BEYOND_CACHE // 8  # items. Only a call with so large an array may look, since a replayed plan cannot.
 CROWDED = 20 << 20  # bytes. Such rows would fit the cache alone, but not beside what streams through it.
+
+
+def are_small(arrays: Iterable[Any]) -> bool:
+    """Whether a call on these is sure not to look, and so can be planned."""
+    return all(math.prod(array.shape) < LARGE for array in arrays if array is not None)
 
 
 def crowd_the_cache(numbers: int, bytes_each: int) -> bool:

@@ -20,7 +20,7 @@ from . import threads
 from .compiler import Compiled
 from .device import HostDevice
 from .launching import CLAIMS_FOR_A_THREAD, WORTH_THREADS, job_header, job_layout
-from .locality import LARGE
+from .locality import are_small
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
 PLANS_AT_ONCE, SECONDS_FOR_A_PLAN = 256, 0.03  # Making one takes about a millisecond.
@@ -80,20 +80,24 @@ class Planner(HostDevice):
             self.script.add(f"{self.constant(kernel.call)}(job)")
             self.script.add("if job[0]: raise_fault(job)")
 
-    def stand_in(self, buffer: Buffer, name: str, length: str = "", address: str = "") -> Buffer:
-        """`length` and `address` say where a plan finds those, if `name` is no `Buffer`."""
-        first: Any = [self.script.unknown(length or f"{name}.shape[0]", value) for value in buffer.shape[:1]]
-        start: Any = self.script.unknown(address or f"{name}.address", buffer.address)
-        return Buffer(start, (*first, *buffer.shape[1:]), buffer.steps, buffer.format, HOST, name)
+    def stand_in(self, buffer: Buffer, name: str, lengths: Sequence[str], address: str) -> Buffer:
+        """`lengths` and `address` say where a plan finds its first lengths and its address."""
+        first: Any = [*map(self.script.unknown, lengths, buffer.shape)]
+        start: Any = self.script.unknown(address, buffer.address)
+        return Buffer(start, (*first, *buffer.shape[len(first) :]), buffer.steps, buffer.format, HOST, name)
 
     def plan(
         self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any], out: Buffer | None
     ) -> Plan:
-        buffers = [buffer and self.stand_in(buffer, f"buffers[{number}]") for number, buffer in enumerate(buffers)]
+        def stand_in(buffer: Buffer | None, name: str) -> Buffer | None:
+            lengths = [f"{name}.shape[{axis}]" for axis in range(operation.free_axes)]
+            return buffer and self.stand_in(buffer, name, lengths, f"{name}.address")
+
+        buffers = [stand_in(buffer, f"buffers[{number}]") for number, buffer in enumerate(buffers)]
         options = list(options)
         for number in operation.lengths:
             options[number] = self.script.unknown(f"options[{number}]", options[number])
-        outs = self.perform(operation, buffers, options, out and self.stand_in(out, "out"))
+        outs = self.perform(operation, buffers, options, stand_in(out, "out"))
         self.script.add(f"return [{', '.join(result.owner for result in outs)}]")
         return self.script.function("device, buffers, options, out", self.constants)
 
@@ -118,11 +122,6 @@ def plans_for(*kind: Any) -> Plans:
     return Plans()
 
 
-def _has_large_input(buffers: Sequence[Buffer | None], out: Buffer | None) -> bool:
-    """A graph's primitives may sample a large one. An `out` does not count, even where its values join the call."""
-    return any(buffer.size >= LARGE and not (out and out.address == buffer.address) for buffer in filter(None, buffers))
-
-
 class ReplayingDevice(HostDevice):
     def perform(
         self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any], out: Buffer | None = None
@@ -134,12 +133,12 @@ class ReplayingDevice(HostDevice):
             if buffer is None:
                 kind.append(None)
             else:
-                kind += len(buffer.shape), buffer.shape[1:], buffer.steps, buffer.format
+                kind += len(buffer.shape), buffer.shape[operation.free_axes :], buffer.steps, buffer.format
         plans = plans_for(*kind)
         for plan in plans:
             outs = plan(self, buffers, options, out)
             if outs is not None:
                 return outs
-        if not _has_large_input(buffers, out):
+        if not operation.may_sample or are_small(buffers):
             plans.note_miss(lambda: Planner().plan(operation, buffers, options, out))
         return super().perform(operation, buffers, options, out)

@@ -52,6 +52,10 @@ class ReduceRule(_GroupedRule):
             counts_edges = options[3] == "mean" and arrays[1] is not None
             arrays[:2] = arrays[0] if counts_edges else None, None
 
+    @staticmethod
+    def only_calls_primitives(arrays: Sequence[Array], options: Sequence[Any], needs: Sequence[bool]) -> bool:
+        return (options[3] == "sum" or not needs[1]) if ReduceRule.is_linear(options) else arrays[1] is None
+
     def __init__(self, *call: Any) -> None:
         super().__init__(*call)
         self.reduce, self.out_format = self.options[3:5]
@@ -59,11 +63,10 @@ class ReduceRule(_GroupedRule):
 
     def _through_start(self, values: Array) -> Array:
         """Applies the derivative of a linear reducer's output with respect to `start`."""
-        xp = self.ops.xp
         if self.reduce == "mean":
             counts = self.per_group(self.arrays[0], "count").real
-            return self.ops.cast(values / xp.where(counts > 0, counts, 1), self.out_format)
-        return values if self.reduce == "sum" else xp.where(self.winners == self.length, values, 0)
+            return self.ops.cast(values / self.ops.xp.where(counts > 0, counts, 1), self.out_format)
+        return values if self.reduce == "sum" else self.ops.xp.where(self.winners == self.length, values, 0)
 
     def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
         if self.reduce in self.LINEAR:
@@ -172,6 +175,10 @@ class SoftmaxRule(_GroupedRule):
 
 
 class QuantileRule(_GroupedRule):
+    @staticmethod
+    def only_calls_primitives(arrays: Sequence[Array], options: Sequence[Any], needs: Sequence[bool]) -> bool:
+        return False
+
     def _neighbours(self) -> list[tuple[Array, Array]]:
         _, lower, upper, weight = self.outputs
         return [(lower, 1 - weight), (upper, weight)]

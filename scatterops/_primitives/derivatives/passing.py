@@ -15,6 +15,8 @@ from .rule import Rule, add_present
 class _GraphRule(Rule):
     """Both primitives are partial derivatives of one sum over the edges: source row x weight x target row."""
 
+    may_sample = True
+
     def __init__(self, *call: Any) -> None:
         super().__init__(*call)
         *_, winners, sources, targets = self.arrays[:-6]
@@ -37,6 +39,10 @@ class PropagateRule(_GraphRule):
         outputs[0] = None
         if arrays[1] is None and arrays[2] is None:
             arrays[0] = None
+
+    @staticmethod
+    def only_calls_primitives(arrays: Sequence[Array], options: Sequence[Any], needs: Sequence[bool]) -> bool:
+        return arrays[2] is None and options[1] != "mean"
 
     def _reciprocal_degrees(self, work: str) -> Array:
         targets, (indptr, order, _) = self.edges.targets, self.edges.by_target

@@ -29,6 +29,8 @@ def add_present(*terms: Array) -> Array:
 
 
 class Rule:
+    may_sample = False  # as its primitives do
+
     def __init__(
         self,
         ops: Calculus,
@@ -44,6 +46,11 @@ class Rule:
     def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
         """Sets to None what the derivatives do not read, so that it can be freed or changed in place."""
         arrays[0] = outputs[0] = None
+
+    @staticmethod
+    def only_calls_primitives(arrays: Sequence[Array], options: Sequence[Any], needs: Sequence[bool]) -> bool:
+        """Whether `backward` needs none of the library's arithmetic, unless it is differentiated again."""
+        return True
 
     def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
         """The gradients of the leading arrays."""
