@@ -44,11 +44,6 @@ def _accept_scale(scale: Any, x: Array, format: str) -> Array:
     return scale
 
 
-def _is_replayable(graph: Any) -> bool:
-    """Compiled code must not read a graph's sorts, or it would compile again when they are built."""
-    return type(graph) is Graph and not is_compiling()
-
-
 def propagate(
     x: Any, graph: Any, weight: Any = None, reduce: str = "sum", *, dim_size: Any = None, scale: Any = None
 ) -> Any:
@@ -63,7 +58,8 @@ def propagate(
     array([400.,  21.,   0.])
     """
     reduce = reduction_named(reduce, with_product=False)
-    if scale is None and _is_replayable(graph):
+    # Compiled code must not read a graph's sorts, or it would compile again when they are built.
+    if scale is None and not is_compiling():
         return _replayed_propagate(x, graph, weight, dim_size, 0, reduce)
     return _propagate(x, graph, weight, dim_size, 0, reduce, scale)
 
@@ -99,7 +95,7 @@ def edge_dot(x_source: Any, x_target: Any, graph: Any) -> Any:
     >>> edge_dot(x, x, np.array([[0, 1], [1, 1]]))
     array([11., 25.])
     """
-    return (_replayed_edge_dot if _is_replayable(graph) else _edge_dot)(x_source, graph, x_target, None, 0)
+    return (_edge_dot if is_compiling() else _replayed_edge_dot)(x_source, graph, x_target, None, 0)
 
 
 def _edge_dot(x_source: Any, graph: Any, x_target: Any, *unused: Any) -> Any:

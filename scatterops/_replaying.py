@@ -42,8 +42,10 @@ def _graph_of(arrays: Sequence[Array], real: Graph, recording: Recording) -> Gra
     return Graph._from_arrays(arrays, list(map(recording.script.unknown, names, real.num_nodes)))
 
 
-def _plan(function: Function, recording: Recording, arrays: Sequence[Array], index: Any, size: Any, *rest: Any) -> Any:
-    src, other, *parts = recording.stand_ins(arrays)
+def _plan(
+    function: Function, recording: Recording, arrays: Any, index: Any, size: Any, *rest: Any, is_edges: bool = False
+) -> replay.Plan:
+    src, other, *parts = recording.stand_ins(arrays, ends_with_edges=is_edges)
     rebuild = _KEPT.get(type(index))
     index = rebuild(parts, index, recording) if rebuild else parts[0]
     results = function(src, index, other, None if size is None else recording.script.unknown("size", size), *rest)
@@ -56,35 +58,37 @@ _KEPT: dict[type, Callable[..., Any]] = {Groups: _groups_of, Graph: _graph_of}
 
 
 def replayed(function: Function, kept: Any = Groups) -> Function:
-    """For a function of `src`, `index`, `other`, `dim_size`, `dim` and literal options, that calls one primitive.
+    """For a function of `src`, `index`, `other`, `dim_size`, `dim` and literal options, that only calls primitives.
 
-    `index` is an array, or of the class `kept`. `other` is an `out`, except beside a `Graph`.
+    `index` is an array, or of the class `kept`. Where that is `Graph`, the array is an `edge_index` and `other` is an
+    input. Otherwise it is an `out`.
     """
-    writes = kept is Groups
+    is_on_graph = kept is Graph
 
     @functools.wraps(function)
     def call(src: Array, index: Any, other: Array, size: Any, dim: Any, *options: Any) -> Any:
-        arrays = (src, other, *index._arrays()) if type(index) is kept else (src, other, index)
+        is_kept = type(index) is kept
+        arrays = (src, other, *index._arrays()) if is_kept else (src, other, index)
         framework = find_framework(src)
-        sketch = framework and framework.sketch(arrays, writes and other is not None)
+        sketch = framework and framework.sketch(arrays, not is_on_graph and other is not None)
         if not (framework and sketch and type(dim) in _DIMS and type(size) in _SIZES):
             return function(src, index, other, size, dim, *options)
         layouts, numbers, differentiate = sketch
+        if is_edges := is_on_graph and not is_kept and index is not None:
+            layouts[-3] = len(layouts[-3])  # Its rows are as long as there are edges.
         plans = replay.plans_for(function, differentiate, size is None, dim, *options, *layouts)
         device = HostDevice(HOST, framework.allocate)
         device.held += arrays
         for plan in plans:
             if (results := plan(device, arrays, numbers, index, size)) is not None:
                 return results
-        # A large graph may be sampled. A small one is sorted first, so that even its first call finds a plan.
-        can_be_planned = writes or (are_small(arrays) and max(index.num_nodes) < LARGE)
-        if can_be_planned and not writes and index._gains_a_sort(by_source=framework.needs_gradient(src)):
-            return call(src, index, other, size, dim, *options)
+        if is_on_graph and not (are_small(arrays) and (not is_kept or max(index.num_nodes) < LARGE)):
+            return function(src, index, other, size, dim, *options)  # It may be sampled.
+        if is_on_graph and is_kept and index._gains_a_sort(by_source=framework.needs_gradient(src)):
+            return call(src, index, other, size, dim, *options)  # So even its first call finds a plan.
         results = function(src, index, other, size, dim, *options)
-        if can_be_planned:
-            plans.note_miss(
-                lambda: _plan(function, Recording(framework, differentiate), arrays, index, size, dim, *options)
-            )
+        given = arrays, index, size, dim, *options
+        plans.note_miss(lambda: _plan(function, Recording(framework, differentiate), *given, is_edges=is_edges))
         return results
 
     return cast(Function, call)

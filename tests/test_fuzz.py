@@ -284,7 +284,7 @@ def test_message_passing(library, kind, seed):
 @pytest.mark.parametrize("name", ["numpy", "torch"])
 @given(KINDS, SEEDS)
 def test_replayed_message_passing(name, kind, seed):
-    """The first call sorts the graph, and the third is planned."""
+    """The second call is planned."""
     check_message_passing(require(name), kind, seed, calls=4)
 
 

@@ -1,4 +1,4 @@
-"""Calls on a `Graph` are replayed whole too, whichever of its sorts it has."""
+"""Calls on a `Graph` are replayed whole too, whichever of its sorts it has, and so are those on a plain index."""
 
 import itertools
 
@@ -65,6 +65,41 @@ def test_a_plan_gives_way_to_other_arguments(checked, monkeypatch, change):
     assert found == list(map(outcome, calls))
 
 
+EDGE_CHANGES = {
+    "fewer edges": EDGES[:, :5].copy(),
+    "no edges": np.zeros((2, 0), int),
+    "three rows": np.vstack([EDGES, EDGES[:1]]),
+    "one row": EDGES[:1],
+    "one axis": EDGES[0],
+    "three axes": EDGES[..., None],
+    "floats": EDGES.astype(float),
+    "int32": EDGES.astype(np.int32),
+    "pairs": np.asfortranarray(EDGES),
+    "reversed rows": EDGES[::-1],
+    "a negative node": EDGES - 1,
+    "a node too many": EDGES + 1,
+    "None": None,
+    "a list": EDGES.tolist(),
+    "a Groups": so.Groups(EDGES[0]),
+}
+
+
+@pytest.mark.parametrize("change", EDGE_CHANGES)
+def test_a_plan_for_a_plain_index_gives_way_to_another(checked, monkeypatch, change):
+    x = numbers(4, 2)
+    usuals = [
+        lambda edges: so.propagate(x, edges),
+        lambda edges: so.propagate(x, edges, numbers(6), "max", dim_size=3),
+        lambda edges: so.edge_dot(x, x[:3], edges),
+    ]
+    for usual in usuals:
+        plan(checked, lambda usual=usual: usual(EDGES))
+    calls = [lambda usual=usual: usual(EDGE_CHANGES[change]) for usual in usuals] * 3
+    found = list(map(outcome, calls))
+    stop_replaying(monkeypatch)
+    assert found == list(map(outcome, calls))
+
+
 def test_both_lengths_of_a_dot_are_checked(checked):
     graph, sources, targets = sorted_graph(), numbers(4, 2), numbers(3, 2)
     dots = plan(checked, lambda: so.edge_dot(sources, targets, graph))
@@ -124,8 +159,8 @@ def test_batches_with_ever_new_edge_counts_share_their_plans(checked, monkeypatc
     def check(edges):
         edge_index, x = layout(np.random.default_rng(edges).integers(0, 50, (2, edges))), np.arange(50.0)
         expected = np.bincount(edge_index[1], x[edge_index[0]], 50).tolist()
-        assert so.propagate(x, edge_index).tolist() == expected
         checked.clear()
+        assert so.propagate(x, edge_index).tolist() == expected
         assert so.propagate(x, so.Graph(edge_index, 50)).tolist() == expected
 
     for edges in range(300, 303):

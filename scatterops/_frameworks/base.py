@@ -21,6 +21,7 @@ from .running import run
 # gradients. Any `out` comes first, and the function is then also given an array in the same memory to write to.
 Differentiate = Callable[..., list[Array]]
 # The layouts of a call's arrays, the length and the address of each in turn, and the way to any gradients.
+# A layout is None, or four entries: the type, the shape of a row, the steps and a flag.
 Sketch = tuple[list[Any], list[int], Differentiate | None]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from .._kernels.buffers import Buffer, Shape
 from .._kernels.cpu.replay import Planner
 from .._primitives.backend import Array, Backend, possible
+from .._primitives.derivatives import rule_for
 from .._primitives.primitive import Primitive
 from .base import Differentiate, Framework
 from .registry import FRAMEWORKS
@@ -28,7 +29,9 @@ class Named:
 
 
 class StandIn(Named):
-    def __init__(self, name: str, real: Array, buffer: Buffer, recording: Recording) -> None:
+    """One that the plan makes itself has no `real` array and no `recording`."""
+
+    def __init__(self, name: str, buffer: Buffer, real: Array = None, recording: Any = None) -> None:
         super().__init__(name)
         self.real, self.buffer, self.shape, self.recording = real, buffer, buffer.shape, recording
 
@@ -47,7 +50,7 @@ class StandIns(Framework):
         return array.recording.planner
 
     def deliver(self, buffer: Buffer) -> Array:
-        return Named(buffer.owner)
+        return StandIn(buffer.owner, buffer)
 
     def will_write(self, array: Array) -> None:
         recording = array.recording
@@ -78,16 +81,18 @@ class Recording(Backend):
         self.allocated.append(name)
         return Buffer(planner.address_from(f"{name}.{address}"), shape, None, format, ordinal, name)
 
-    def stand_ins(self, arrays: Sequence[Array]) -> Iterator[StandIn | None]:
+    def stand_ins(self, arrays: Sequence[Array], ends_with_edges: bool = False) -> Iterator[StandIn | None]:
+        """The second length of an `edge_index` is unknown too."""
         numbers = (f"numbers[{number}]" for number in range(2 * len(arrays)))
         for number, array in enumerate(arrays):
             if array is None:
                 yield None
-            else:
-                buffer = self.planner.stand_in(
-                    self.framework.view(array), f"arrays[{number}]", [next(numbers)], next(numbers)
-                )
-                yield StandIn(buffer.owner, array, buffer, self)
+                continue
+            name, lengths = f"arrays[{number}]", [next(numbers)]
+            if ends_with_edges and number == len(arrays) - 1:
+                lengths.append(f"{name}.shape[1]")
+            buffer = self.planner.stand_in(self.framework.view(array), name, lengths, next(numbers))
+            yield StandIn(name, buffer, array, self)
 
     def as_size(self, value: Any) -> Any:
         return possible(value)
@@ -105,12 +110,11 @@ class Recording(Backend):
     def call(
         self, primitive: Primitive, arrays: Sequence[Array], options: Sequence[Any], out: Array = None
     ) -> list[Array]:
-        if not self.differentiates:
+        if not (self.differentiates and rule_for(primitive.name, options)):
             return run(STAND_INS, primitive, arrays, options, out)
-        alias = out and StandIn("alias", out.real, out.buffer, self)
-        results = run(STAND_INS, primitive, arrays, options, alias)
-        self.script.add(f"device.release(); return {results}")
-        self.script.enclose("compute(_, alias=None)")
+        with self.script.inner_function("compute(_, alias=None)"):
+            results = run(STAND_INS, primitive, arrays, options, out and StandIn("alias", out.buffer, out.real, self))
+            self.script.add(f"device.release(); return {results}")
         differentiate, operation = map(self.planner.constant, (self.differentiate, primitive))
         into = f"{out}, " if out else ""
         self.script.add(f"results = {differentiate}({into}{operation}, {arrays}, {options}, compute)")

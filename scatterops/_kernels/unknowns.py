@@ -6,8 +6,9 @@ choice becomes a guard, at which the function gives None for values that would h
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -39,9 +40,12 @@ class Script:
         self.late.clear()
         return self.unknown(memo, value)
 
-    def enclose(self, header: str) -> None:
-        """Makes the late lines so far the body of an inner function."""
-        self.late[:] = [f"def {header}:", *(f"    {line}" for line in self.late)]
+    @contextlib.contextmanager
+    def inner_function(self, header: str) -> Iterator[None]:
+        """The late lines that are added meanwhile are its body."""
+        first = len(self.late)
+        yield
+        self.late[first:] = [f"def {header}:", *(f"    {line}" for line in self.late[first:])]
 
     def function(self, parameters: str, constants: dict[str, Any]) -> Callable[..., Any]:
         exec("\n    ".join([f"def replay({parameters}):", *self.early, *self.late]), constants)

@@ -48,7 +48,7 @@ class PropagateRule(_GraphRule):
         targets, (indptr, order, _) = self.edges.targets, self.edges.by_target
         grouping = Grouping(targets, indptr, order, CHECKED, 0, self.options[0])
         counts = self.ops.reduce(targets, grouping, "count", work)[0]
-        return 1 / self.ops.xp.where(counts > 0, counts, 1)
+        return self.ops.xp.reciprocal(self.ops.xp.clip(counts, 1))
 
     def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
         ops, (x, weight, scale), work = self.ops, self.arrays[:3], work_kind(self.options[2])
