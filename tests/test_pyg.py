@@ -251,6 +251,21 @@ def test_small_graphs_get_pygs_bits(name, options, direct, fused):
     assert (len(direct), len(fused)) == (len(calls), 0)
 
 
+@pytest.mark.parametrize(("name", "options"), OPTIONS, ids=str)
+def test_larger_sums_and_means_of_small_graphs_take_one_call(name, options, direct, fused, sorts, monkeypatch):
+    monkeypatch.setattr(_worth, "SMALLEST_FOR_ONE_CALL", EDGES * WIDTH // 2)
+    ours, stock = twins(LAYERS[name](**options))
+    calls = [(features(), edges())] * 3
+    if name in ("gcn", "graph", "lg") and not options.get("cached"):
+        calls.append((features(), edges(), torch.rand(EDGES, requires_grad=True)))
+    if name not in ("gcn", "lg"):
+        calls.append(((features(), features(12)), edges(NODES, 12)))
+    for call in calls:
+        assert_alike(ours, stock, *call)
+    assert len(direct) == len(calls) and not sorts
+    assert len(fused) == (0 if options.get("aggr") in ("min", "max") else len(calls))
+
+
 @every_layer
 def test_the_size_decides_the_route(name, torch_device, direct, fused):
     ours, stock = twins(LAYERS[name]().to(torch_device))
@@ -261,7 +276,9 @@ def test_the_size_decides_the_route(name, torch_device, direct, fused):
 
 
 @every_layer
-def test_a_small_graph_is_never_stale_and_gets_pygs_errors(name, direct):
+@pytest.mark.parametrize("smallest", [0, THRESHOLD], ids=["one call", "torch"])
+def test_a_small_graph_is_never_stale_and_gets_pygs_errors(name, smallest, direct, monkeypatch):
+    monkeypatch.setattr(_worth, "SMALLEST_FOR_ONE_CALL", smallest)
     ours, stock = twins(Two(name))
     x, edge_index = features(), edges()
     with torch.inference_mode():

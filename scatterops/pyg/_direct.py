@@ -1,39 +1,37 @@
-"""The route of small graphs, where a sort would cost more than it saves.
+"""The route of small graphs, where a `Graph` would cost more than it saves.
 
-It runs the same torch operations as PyG. It saves the Python around them, and prepares the edges once for all layers.
+It runs the same torch operations as PyG, but for the larger sums and means. It saves the Python around them, and
+prepares the edges once for all layers.
 """
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 from torch import Tensor
 from torch_geometric import utils
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
+from .. import _passing
 from ._cache import Cache
+from ._worth import repays_one_call
 
 PYGS_EPSILON = 1e-16
 
 
-class Ends(NamedTuple):
-    sources: Tensor
-    targets: Tensor
-    size: int  # the number of target nodes
+class Ends:
+    """`size` is the number of target nodes."""
 
-
-def _ends(edge_index: Tensor, size: int) -> Ends:
-    sources, targets = edge_index.unbind()
-    return Ends(sources, targets, size)
+    def __init__(self, edge_index: Tensor, size: int) -> None:
+        self.edge_index, self.size = edge_index, size
+        self.sources, self.targets = edge_index.unbind()
 
 
 def plain(cache: Cache, edge_index: Tensor, sizes: tuple[int, int]) -> Ends:
-    return _ends(edge_index, sizes[1])
+    return Ends(edge_index, sizes[1])
 
 
 def looped(cache: Cache, edge_index: Tensor, sizes: tuple[int, int], keeps_order: bool) -> Ends:
     def build() -> Ends:
-        return _ends(utils.add_self_loops(utils.remove_self_loops(edge_index)[0], num_nodes=min(sizes))[0], sizes[1])
+        return Ends(utils.add_self_loops(utils.remove_self_loops(edge_index)[0], num_nodes=min(sizes))[0], sizes[1])
 
     return cache.find(edge_index).get(("looped ends", sizes), build)
 
@@ -44,7 +42,7 @@ def normalized(
     def build() -> tuple[Ends, Tensor]:
         edges, shares = gcn_norm(edge_index, weight, x.shape[0], improved, adds_loops, dtype=x.dtype)
         # What is kept must not be a view of the caller's tensor, which would then never die.
-        return _ends(edges if adds_loops else edges.clone(), x.shape[0]), shares
+        return Ends(edges if adds_loops else edges.clone(), x.shape[0]), shares
 
     if weight is not None:
         return build()
@@ -75,5 +73,7 @@ def softmax(scores: Tensor, ends: Ends) -> Tensor:
 
 
 def propagate(x: Tensor, ends: Ends, weight: Tensor | None, reduce: str) -> Tensor:
+    if reduce in ("sum", "mean") and repays_one_call(x, ends.edge_index):  # An extreme keeps PyG's rule for ties.
+        return _passing.propagate(x, ends.edge_index, weight, reduce, dim_size=ends.size)
     messages = x.index_select(0, ends.sources)
     return _reduce(messages if weight is None else weight.unsqueeze(-1) * messages, ends, reduce)

@@ -12,6 +12,7 @@ from .._frameworks.torch import internals
 # The least edges x features that pays for a sort and a launch.
 SMALLEST_ON_CPU = 2**19
 SMALLEST_ON_CUDA = 2**24
+SMALLEST_FOR_ONE_CALL, NARROWEST_FOR_ONE_CALL = 2**16, 4
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -33,3 +34,9 @@ def is_worthwhile(elements: Any, index: Tensor) -> bool:
     if torch.compiler.is_compiling():  # Sizes may be unknown. An exported program should load without scatterops.
         return not internals.is_exporting()
     return not torch.jit.is_tracing() and elements >= (SMALLEST_ON_CPU if index.is_cpu else SMALLEST_ON_CUDA)
+
+
+def repays_one_call(x: Tensor, edge_index: Tensor) -> bool:
+    """Whether `propagate` pays on the plain index, which it sorts again in every call."""
+    width = x.shape[1:].numel()
+    return edge_index.shape[1] * width >= SMALLEST_FOR_ONE_CALL and width >= NARROWEST_FOR_ONE_CALL and x.is_cpu
