@@ -1,6 +1,7 @@
 """First and second derivatives, in reverse and forward mode, against finite differences."""
 
 import math
+import weakref
 from functools import partial
 
 import pytest
@@ -293,6 +294,25 @@ def test_inputs_and_results_of_linear_reductions_may_change_in_place(reduce):
     src.zero_()
     result.mul_(2).sum().backward()
     assert leaf.grad[3] == 2
+
+
+@pytest.mark.parametrize("learnt", [0, 1])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, weight, edges: so.propagate(x, edges, weight[:, :1]),
+        lambda x, weight, edges: so.propagate(x, edges, weight, "mean", scale=2.0),
+        lambda x, y, edges: so.edge_dot(x, y, edges),
+    ],
+)
+def test_a_factor_is_not_kept_for_its_own_gradient(call, learnt):
+    edges, factors = torch.tensor([[0, 1, 2], [1, 1, 0]]), [random(3, 2, device="cpu") for _ in range(2)]
+    expected = torch.autograd.grad(call(*factors, edges).sum(), factors)[learnt]
+    for _ in range(4):
+        given = [factor * 1 if number == learnt else factor.detach() for number, factor in enumerate(factors)]
+        result, watched = call(*given, edges), weakref.ref(given[learnt].zero_())
+        del given
+        assert watched() is None and torch.equal(torch.autograd.grad(result.sum(), factors[learnt])[0], expected)
 
 
 @pytest.mark.parametrize("is_sorted", [False, True])

@@ -29,6 +29,11 @@ class _GraphRule(Rule):
     def forget(arrays: list[Array], outputs: list[Array], options: Sequence[Any]) -> None:
         outputs[0] = None
 
+    @staticmethod
+    def forget_for_backward(arrays: list[Array], needs: Sequence[bool]) -> None:
+        """Each of two factors is read for the gradient of the other."""
+        arrays[:2] = arrays[0] if needs[1] else None, arrays[1] if needs[0] else None
+
     def format_of(self, number: int) -> str:
         return result_format(self.specs[number].format)
 
@@ -39,6 +44,11 @@ class PropagateRule(_GraphRule):
         outputs[0] = None
         if arrays[1] is None and arrays[2] is None:
             arrays[0] = None
+
+    @staticmethod
+    def forget_for_backward(arrays: list[Array], needs: Sequence[bool]) -> None:
+        if not needs[2]:
+            _GraphRule.forget_for_backward(arrays, needs)
 
     @staticmethod
     def only_calls_primitives(arrays: Sequence[Array], options: Sequence[Any], needs: Sequence[bool]) -> bool:
@@ -66,11 +76,11 @@ class PropagateRule(_GraphRule):
         if needs[1]:
             if shares is not None:
                 gradient = gradient * self._along_rows(shares)
-            format = self.format_of(1) if scale is None else work
-            to_weight = ops.edge_dot(x, gradient, self.edges, axes_of_weight(weight.shape), format, **self.along)
-            to_weight = to_weight.reshape(weight.shape)
+            shape, format = self.specs[1].shape, self.format_of(1) if scale is None else work
+            to_weight = ops.edge_dot(x, gradient, self.edges, axes_of_weight(shape), format, **self.along)
+            to_weight = to_weight.reshape(shape)
             if scale is not None:
-                to_weight = ops.cast(to_weight * self._per_source(scale, weight), self.format_of(1))
+                to_weight = ops.cast(to_weight * self._per_source(scale, shape), self.format_of(1))
         return [to_x if needs[0] else None, to_weight, to_scale]
 
     def _along_rows(self, factors: Array, axes: int | None = None) -> Array:
@@ -78,11 +88,11 @@ class PropagateRule(_GraphRule):
             factors.reshape((*factors.shape, *[1] * ((axes or len(self.input.shape)) - 1))) if factors.ndim else factors
         )
 
-    def _per_source(self, scale: Array, weight: Array) -> Array:
+    def _per_source(self, scale: Array, shape: tuple[Any, ...]) -> Array:
         if scale.ndim:
             grouping = Grouping(self.edges.sources, None, None, CHECKED, 0, scale.shape[0])
-            scale = self.ops.gather(scale, grouping, weight.shape[0], self.format_of(2))
-        return self._along_rows(scale, weight.ndim)
+            scale = self.ops.gather(scale, grouping, shape[0], self.format_of(2))
+        return self._along_rows(scale, len(shape))
 
     def _sum_to(self, values: Array, scale: Array) -> Array:
         axes = tuple(range(scale.ndim, values.ndim))

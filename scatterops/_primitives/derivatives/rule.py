@@ -48,6 +48,10 @@ class Rule:
         arrays[0] = outputs[0] = None
 
     @staticmethod
+    def forget_for_backward(arrays: list[Array], needs: Sequence[bool]) -> None:
+        """Also drops what only the gradients that are not needed would read."""
+
+    @staticmethod
     def only_calls_primitives(arrays: Sequence[Array], options: Sequence[Any], needs: Sequence[bool]) -> bool:
         """Whether `backward` needs none of the library's arithmetic, unless it is differentiated again."""
         return True
