@@ -12,6 +12,7 @@ call that fails one goes the ordinary way, which raises the error. In short, a p
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -40,6 +41,12 @@ def _groups_of(arrays: Sequence[Array], real: Groups, recording: Recording) -> G
 def _graph_of(arrays: Sequence[Array], real: Graph, recording: Recording) -> Graph:
     names = "index._source.size", "index._target.size"
     return Graph._from_arrays(arrays, list(map(recording.script.unknown, names, real.num_nodes)))
+
+
+def _gains_a_sort(graph: Graph, before: Sequence[Array], by_source: bool) -> bool:
+    """Makes the sorts that a call needs. Another thread may have made one too, since its arrays were read."""
+    graph._edges(by_target=True, by_source=by_source)
+    return not all(map(operator.is_, before, graph._arrays()))
 
 
 def _plan(
@@ -75,7 +82,7 @@ def replayed(function: Function, kept: Any = Groups) -> Function:
             return function(src, index, other, size, dim, *options)
         layouts, numbers, differentiate = sketch
         if is_edges := is_on_graph and not is_kept and index is not None:
-            layouts[-3] = len(layouts[-3])  # Its rows are as long as there are edges.
+            layouts[-3] = len(layouts[-3])  # Only the rank of its row counts, so that any E shares a plan.
         plans = replay.plans_for(function, differentiate, size is None, dim, *options, *layouts)
         device = HostDevice(HOST, framework.allocate)
         device.held += arrays
@@ -84,7 +91,7 @@ def replayed(function: Function, kept: Any = Groups) -> Function:
                 return results
         if is_on_graph and not (are_small(arrays) and (not is_kept or max(index.num_nodes) < LARGE)):
             return function(src, index, other, size, dim, *options)  # It may be sampled.
-        if is_on_graph and is_kept and index._gains_a_sort(by_source=framework.needs_gradient(src)):
+        if is_on_graph and is_kept and _gains_a_sort(index, arrays[2:], by_source=framework.needs_gradient(src)):
             return call(src, index, other, size, dim, *options)  # So even its first call finds a plan.
         results = function(src, index, other, size, dim, *options)
         given = arrays, index, size, dim, *options

@@ -102,12 +102,6 @@ class Graph:
     def _arrays(self) -> tuple[Array, ...]:
         return self._source.nodes, self._target.nodes, *self._source.sort, *self._target.sort
 
-    def _gains_a_sort(self, by_source: bool) -> bool:
-        """Sorts by target, and perhaps by source, and says whether either is newly kept."""
-        before = self._source.sort, self._target.sort
-        self._edges(by_target=True, by_source=by_source)
-        return before[0] is not self._source.sort or before[1] is not self._target.sort
-
     @classmethod
     def _from_arrays(cls, arrays: Sequence[Array], sizes: Sequence[Any]) -> Graph:
         sorts = Sort(*arrays[2:5]), Sort(*arrays[5:])

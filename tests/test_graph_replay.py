@@ -7,6 +7,7 @@ import pytest
 
 import scatterops as so
 from scatterops import _passing
+from scatterops._kernels.cpu import replay
 from scatterops._kernels.cpu.locality import LARGE
 from scatterops._kernels.device import Device
 
@@ -113,6 +114,28 @@ def test_a_new_graph_still_keeps_its_sort():
     for _ in range(4):
         so.propagate(numbers(4, 2), graph := so.Graph(EDGES, (4, 3)))
         assert graph._target.sort.indptr is not None and graph._source.sort.indptr is None
+
+
+def test_a_sort_that_another_thread_makes_during_the_call(monkeypatch):
+    unsorted, plans_for = [], replay.plans_for
+
+    def interrupted(*kind):
+        if unsorted:
+            assert len(unsorted.pop().targets.counts) == 3
+        return plans_for(*kind)
+
+    monkeypatch.setattr(replay, "plans_for", interrupted)
+    for _ in range(4):
+        unsorted.append(graph := so.Graph(EDGES, (4, 3)))
+        assert so.propagate(np.arange(4.0), graph).tolist() == [3, 2, 3]
+
+
+def test_gradients_that_are_enabled_in_inference_mode():
+    torch = pytest.importorskip("torch")
+    x, edges = torch.arange(4.0, requires_grad=True), torch.from_numpy(EDGES)
+    for _ in range(4):
+        with torch.inference_mode(), torch.enable_grad():
+            assert so.propagate(x, edges).tolist() == [3, 2, 3, 0]
 
 
 @pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=2))[1:])

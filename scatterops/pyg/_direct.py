@@ -1,6 +1,6 @@
 """The route of small graphs, where a `Graph` would cost more than it saves.
 
-It runs the same torch operations as PyG, but for the larger sums and means. It saves the Python around them, and
+It runs the same torch operations as PyG, except for the larger sums and means. It saves the Python around them, and
 prepares the edges once for all layers.
 """
 

@@ -61,6 +61,8 @@ class Torch(Tensors):
             needs_graph = needs_graph or is_followed
         if not (needs_graph and torch.is_grad_enabled()):
             return layouts, numbers, None
+        if torch.is_inference_mode_enabled():  # A plan would make arrays that cannot be saved.
+            return None
         return layouts, numbers, EAGER.run_into if has_out else differentiate
 
     def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
