@@ -91,4 +91,4 @@ def test_an_input_that_is_large_enough_to_bundle(monkeypatch, tune, edges, width
     reduce = so.segment_coo if size == braid.STRANDS else functools.partial(so.scatter, dim=0)
     for _ in range(3):  # A repeated call is bundled too.
         reference.assert_matches(reduce(src, index, dim_size=3000), total, src.dtype, magnitude=1000)
-    assert [call[0] for call in made] == [size] * 3
+    assert [call[0] for call in made] == [size] * 4  # two calls, and a plan each for the primitive and the whole call
