@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import braid, bundles, slabs, threads
+from scatterops._kernels.cpu import braid, bundles, slabs, threads, tiling
 from scatterops._kernels.cpu.tuning import ZEN3
 
 from . import reference
@@ -17,10 +17,16 @@ from .samples import expected_of, features
 from .specialisations import stop_replaying
 
 
-@pytest.fixture
-def bundle(monkeypatch, tune):
-    """Sets whether inputs of any size are bundled."""
+@pytest.fixture(autouse=True)
+def _as_on_zen3(monkeypatch, tune):
+    """Wider vectors would hold some of these rows in registers, and such rows take no slabs."""
     tune(ZEN3)
+    monkeypatch.setattr(tiling, "vector_bytes", lambda: 32)
+
+
+@pytest.fixture
+def bundle(monkeypatch):
+    """Sets whether inputs of any size are bundled."""
     stop_replaying(monkeypatch)
     return lambda is_on: monkeypatch.setattr(bundles, "are_worthwhile", lambda *_: is_on)
 
@@ -82,8 +88,7 @@ def test_slabs_read_nothing_beyond_the_rows(monkeypatch, bundle, at_end):
 
 
 @pytest.mark.parametrize(("edges", "width", "size"), [(140_000, 64, braid.STRANDS), (90_000, 192, slabs.ROWS)])
-def test_an_input_that_is_large_enough_to_bundle(monkeypatch, tune, edges, width, size):
-    tune(ZEN3)
+def test_an_input_that_is_large_enough_to_bundle(monkeypatch, edges, width, size):
     made = calls_to(monkeypatch, bundles, "Bundles")
     monkeypatch.setattr(threads, "thread_count", lambda: 2)
     index, src = np.sort(GRAPHS["power_law"](edges, 3000)), features((edges, width))
