@@ -6,7 +6,7 @@ import pytest
 import scatterops as so
 from scatterops._kernels.cpu import device as host
 from scatterops._kernels.cpu import sorting
-from scatterops._kernels.cpu.tuning import BEYOND_CACHE, DEFAULT, SKYLAKE, ZEN3
+from scatterops._kernels.cpu.tuning import BEYOND_CACHE, DEFAULT, SKYLAKE, ZEN3, ZEN5
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
@@ -14,7 +14,7 @@ from .libraries import BFLOAT16, E5M2
 from .paths import bits_of
 from .samples import expected_of, features
 
-TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "skylake": SKYLAKE}
+TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "zen5": ZEN5, "skylake": SKYLAKE}
 
 
 @pytest.mark.parametrize("width", [40, 260])
@@ -47,13 +47,14 @@ def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
 
 
 @pytest.mark.parametrize("width", [1, 3, 130])
-def test_following_the_edges_keeps_the_bits(tune, width):
+@pytest.mark.parametrize("other", [SKYLAKE, ZEN5], ids=["skylake", "zen5"])
+def test_prefetching_for_the_edges_keeps_the_bits(tune, other, width):
     """In each traversal: by group with and without an order, across a column, edge by edge, and side by side."""
     source, target = np.random.default_rng(0).integers(0, 90, (2, 700))
     x, src, weight, ascending = features((90, width)), features((2, 700, width)), features((700,)), np.sort(target)
     graphs = [so.Graph(np.stack([source, ends]), 90) for ends in (target, ascending)]
     results = []
-    for tuning in (DEFAULT, SKYLAKE):
+    for tuning in (DEFAULT, other):
         tune(tuning)
         found = [so.propagate(x, graph, weight) for graph in graphs]
         found += [so.segment_csr(src, offsets_of(ascending, 90)[None]), so.scatter_softmax(src, target, 1)]

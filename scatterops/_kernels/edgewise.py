@@ -64,7 +64,7 @@ def map_one_by_one(mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: 
         scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
         if mapping.order is not None:
             out.prefetch(FIRST_COLUMN, later.id)
-        ahead = prefetch_scattered(scattered, row.batch, later, extent, tile)
+        ahead = prefetch_scattered(scattered, row.batch, later, extent, tile, level=target().cache_level_of_maps)
         with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):
             with grouped:
                 if out.per == HEAD:

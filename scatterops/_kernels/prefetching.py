@@ -25,17 +25,24 @@ class Prefetch(NamedTuple):
 
     tables: list[Table]
     later: Edge
+    level: int | None = None  # of the cache, if not the processor's usual one
 
     def during(self, places: Iterable[Place], first_turn: int = 0) -> Iterator[Place]:
         for turn, place in enumerate(places, first_turn):
             for table in self.tables:
                 if turn * place.lanes * ITEM_SIZE[table.format] % CACHE_LINE == 0:
-                    table.prefetch(place, self.later.row_of(table))
+                    table.prefetch(place, self.later.row_of(table), level=self.level)
             yield place
 
 
 def prefetch_scattered(
-    tables: list[Table], batch: Any, later: Edge, extent: Extent, tile: Tile, leading_lines: int | None = None
+    tables: list[Table],
+    batch: Any,
+    later: Edge,
+    extent: Extent,
+    tile: Tile,
+    leading_lines: int | None = None,
+    level: int | None = None,
 ) -> Prefetch:
     """Asks for the end of each row, since a row need not start a line, and gives what is left to ask for.
 
@@ -46,16 +53,16 @@ def prefetch_scattered(
         row, item = later.row_of(table), ITEM_SIZE[table.format]
         if table.per == HEAD:
             for head in (0, (tile.joined[0] if tile.joined else extent.heads) - 1):
-                table.prefetch(first._replace(head=head), row)
+                table.prefetch(first._replace(head=head), row, level=level)
         elif table.per == ROW or 0 < tile.heads * tile.vectors * tile.lanes * item <= 16:
-            table.prefetch(first, row)
+            table.prefetch(first, row, level=level)
         elif leading_lines:
             for line in range(leading_lines):
-                table.prefetch(first, row, line * CACHE_LINE)
+                table.prefetch(first, row, line * CACHE_LINE, level)
         else:
-            table.prefetch(first, row, extent.heads * extent.width * item - 1)
+            table.prefetch(first, row, extent.heads * extent.width * item - 1, level)
             wide.append(table)
-    return Prefetch(wide, later)
+    return Prefetch(wide, later, level)
 
 
 def follow_edges(message: Message, order: Table | None, ends: list[Table | None], batch: Any, position: Any) -> None:

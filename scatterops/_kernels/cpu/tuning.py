@@ -11,6 +11,7 @@ class Tuning(NamedTuple):
     """The defaults were measured on AMD Zen 4. A choice that helps one processor slows another down."""
 
     cache_level: int = 2  # that rows are fetched into. L2 has room for twice as many on their way, on Zen 4.
+    cache_level_of_maps: int | None = None  # where it differs for a gather or a dot product
 
     # Rows that are read in order
     bytes_ahead: int = 2048
@@ -48,6 +49,7 @@ ZEN3 = Tuning(
     index_bytes_ahead=2048,
     bypasses_from=BEYOND_CACHE,
 )
+ZEN5 = Tuning(cache_level_of_maps=1, index_bytes_ahead=2048, bypasses_from=BEYOND_CACHE)
 SKYLAKE = Tuning(
     cache_level=1,
     bytes_ahead_to_decode=4096,
@@ -60,4 +62,4 @@ SKYLAKE = Tuning(
     partitions_from=1 << 17,
 )
 # By LLVM's names. Cascade Lake and Cooper Lake have Skylake's core and caches.
-TUNINGS = {"znver3": ZEN3, "skylake-avx512": SKYLAKE, "cascadelake": SKYLAKE, "cooperlake": SKYLAKE}
+TUNINGS = {"znver3": ZEN3, "znver5": ZEN5, "skylake-avx512": SKYLAKE, "cascadelake": SKYLAKE, "cooperlake": SKYLAKE}
