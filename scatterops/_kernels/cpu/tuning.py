@@ -49,7 +49,7 @@ ZEN3 = Tuning(
     index_bytes_ahead=2048,
     bypasses_from=BEYOND_CACHE,
 )
-ZEN5 = Tuning(cache_level_of_maps=1, index_bytes_ahead=2048, bypasses_from=BEYOND_CACHE)
+ZEN5 = Tuning(cache_level_of_maps=1, bytes_ahead_to_decode=8192, index_bytes_ahead=2048, bypasses_from=BEYOND_CACHE)
 SKYLAKE = Tuning(
     cache_level=1,
     bytes_ahead_to_decode=4096,
