@@ -6,15 +6,14 @@ import pytest
 import scatterops as so
 from scatterops._kernels.cpu import device as host
 from scatterops._kernels.cpu import sorting
-from scatterops._kernels.cpu.tuning import BEYOND_CACHE, DEFAULT, SKYLAKE, ZEN3, ZEN5
+from scatterops._kernels.cpu.tuning import BEYOND_CACHE, DEFAULT, SKYLAKE, ZEN5
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
 from .libraries import BFLOAT16, E5M2
 from .paths import bits_of
 from .samples import expected_of, features
-
-TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "zen5": ZEN5, "skylake": SKYLAKE}
+from .specialisations import TUNINGS
 
 
 @pytest.mark.parametrize("width", [40, 260])

@@ -14,11 +14,10 @@ from scatterops._frameworks.stand_ins import Recording
 from scatterops._kernels.buffers import HOST, Buffer
 from scatterops._kernels.cpu import launching
 from scatterops._kernels.cpu.compiler import Compiled
-from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3
 from scatterops._primitives.folding import ANY_ORDER, OFFSETS, SORTED, STABLE
 
 from .paths import calls_to, numbers
-from .specialisations import stop_replaying
+from .specialisations import TUNINGS, stop_replaying
 
 INDEX = np.array([0, 0, 1, 1, 3, 3])
 
@@ -256,7 +255,7 @@ def test_large_calls_are_replayed_too(checked, width):
     assert (plan(checked, lambda: so.gather_csr(total, indptr)) == 8).all()
 
 
-@pytest.mark.parametrize("tuning", [DEFAULT, ZEN3, SKYLAKE])
+@pytest.mark.parametrize("tuning", TUNINGS.values(), ids=TUNINGS)
 def test_calls_of_any_size_can_be_planned(monkeypatch, tune, tuning):
     """Nothing is compiled or run, so the arrays need no memory."""
     tune(tuning)
