@@ -22,6 +22,7 @@ STRETCH_BYTES = 16 << 10  # at most, and over half of that
 LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
 PAGES_TOGETHER = 8
 LED_ROW, LED_SOURCE_ROW = 256, 512  # bytes. Source rows are read again and again, so many are in the cache.
+BRIEF_ROW = 128  # bytes. Asking for such a row takes as many instructions as adding it.
 SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
 
 
@@ -50,6 +51,8 @@ class Accumulator:
             else (tuning.bytes_ahead if item >= 4 else tuning.bytes_ahead_to_decode) // row_bytes + 1
         )
         head_bytes = tile.vectors * tile.lanes * item or math.inf
+        self.is_brief = not is_long and tile.heads * head_bytes <= BRIEF_ROW
+        self.cache_level = tuning.cache_level_of_brief_rows if self.is_brief else None
         fans_out = tuning.fans_out_from is not None and head_bytes >= tuning.fans_out_from
         self.may_fan_out = fans_out and self.streamed and self.is_hot and item > 1
         # The processor follows a row only as fast as it is read, so there must be little work for each byte.
@@ -75,28 +78,30 @@ class Accumulator:
             return self.row.places_from_both_ends(ITEM_SIZE[self.scattered[0].format])
         return self.row.places(self.is_hot)
 
-    def _later_edge(self, position: Value) -> Edge:
-        return self.segments.edge_at(minimum(position + self.rows_ahead, self.row.extent.edges - 1))
+    def _later_edge(self, position: Value, end: Value) -> Edge:
+        edges = self.row.extent.edges
+        if self.is_brief:  # The same distance serves a whole group, which takes the bound out of its loop.
+            return self.segments.edge_at(position + minimum(self.rows_ahead, edges - end))
+        return self.segments.edge_at(minimum(position + self.rows_ahead, edges - 1))
 
-    def _ahead_of(self, position: Value) -> Prefetch:
-        extent, tile = self.row.extent, self.row.tile
+    def _ahead_of(self, position: Value, end: Value) -> Prefetch:
         if self.scattered:
-            later = self._later_edge(position)
-            return prefetch_scattered(self.scattered, self.row.batch, later, extent, tile, self.leading_lines)
+            row, later, choices = self.row, self._later_edge(position, end), (self.leading_lines, self.cache_level)
+            return prefetch_scattered(self.scattered, row.batch, later, row.extent, row.tile, *choices)
         return Prefetch(self.streamed, Edge(position + self.rows_ahead))
 
-    def _fanned_out(self, position: Value) -> Prefetch:
+    def _fanned_out(self, position: Value, end: Value) -> Prefetch:
         """Asks for the next four stretches of rows by turns, which memory serves as four streams."""
         last = 4 * self.stretch - 1
         later = (position | last) + 1 + (position & 3) * self.stretch + ((position & last) >> 2)
         return Prefetch(self.streamed, Edge(later))
 
-    def _find_pages(self, run: list[Value]) -> None:
+    def _find_pages(self, run: list[Value], end: Value) -> None:
         """Even a prefetch waits for the page tables. Long rows would wait one by one, so several ask at once."""
         first, table = FIRST_COLUMN._replace(batch=self.row.batch), self.scattered[0]
         with when((run[0] & (PAGES_TOGETHER - 1)) < len(run)):
             for ahead in range(PAGES_TOGETHER // 2, PAGES_TOGETHER * 3 // 2):
-                table.prefetch(first, self._later_edge(run[0] + ahead).row_of(table))
+                table.prefetch(first, self._later_edge(run[0] + ahead, end).row_of(table))
 
     def _factors(self, edge: Edge) -> list[Value | None]:
         """The numbers that serve a whole row. LLVM would load them again after each store to scratch."""
@@ -116,16 +121,16 @@ class Accumulator:
             with near:
                 self._add(group, begin, end, self._ahead_of)
 
-    def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value], Prefetch]) -> None:
+    def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value, Value], Prefetch]) -> None:
         segments = self.segments
         for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
             if not self.streamed:
                 follow_edges(self.reduction.message, segments.order, [segments.sources], self.row.batch, run[0])
             if self.finds_pages:
-                self._find_pages(run)
+                self._find_pages(run, end)
             edges, places = [segments.edge_at(position, group) for position in run], self._places_to_read()
             for position in run:
-                places = ahead_of(position).during(places)
+                places = ahead_of(position, end).during(places)
             factors = [self._factors(edge) for edge in edges]
             for place in places:
                 state = self[place]

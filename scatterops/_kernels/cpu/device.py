@@ -25,6 +25,7 @@ from . import (
     repeats,
     slicing,
     sorting,
+    staging,
     strips,
     tabulating,
     tiling,
@@ -48,8 +49,8 @@ SPLIT_TO_SAVE_A_SORT, SPLIT_TO_FILL_LANES = 1 << 12, 1 << 16  # the fewest edges
 
 
 def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Tile | None:
-    """Lanes that most groups fit, for one column read in order. They set the order of a sum, so all CPUs agree."""
-    if extent.heads * extent.width > 1 or segments.order is not None or not reduction.message.reads_floats_by_edge:
+    """Lanes that most groups fit, for one column. They set the order of a sum, so all CPUs agree."""
+    if extent.heads * extent.width > 1 or not staging.is_possible(reduction, segments):
         return None
     lanes = 4 if extent.edges <= 4 * extent.groups else 16
     return Tile(lanes) if extent.edges >= lanes else None
@@ -59,13 +60,14 @@ def _is_worth_partitioning(edges: int, groups: int) -> bool:
     return edges >= WORTH_PARTITIONING or (edges >= WORTH_THREADS and groups >= tuning().partitions_from)
 
 
-def _cut(items: int, row_numbers: int, is_across: bool) -> tuple[int, int]:
+def _cut(items: int, row_numbers: int, is_across: bool, is_staged: bool) -> tuple[int, int]:
     """The number of chunks, and their length."""
     longest = LONGEST_CHUNK * (4 if is_across else 1)  # Lanes across the edges keep each sum as short.
-    length = min(max(CHUNK_NUMBERS // row_numbers, SHORTEST_CHUNK), longest)
+    length = staging.MOST_EDGES if is_staged else min(max(CHUNK_NUMBERS // row_numbers, SHORTEST_CHUNK), longest)
     if items <= length:  # A constant count spares a replayed call the arithmetic.
         return 1, length
-    length = max(min(max(length, items // ENOUGH_CHUNKS), longest), items // MOST_CHUNKS)
+    if not is_staged:
+        length = max(min(max(length, items // ENOUGH_CHUNKS), longest), items // MOST_CHUNKS)
     return -(-items // length), length
 
 
@@ -166,7 +168,8 @@ class HostDevice(Launcher):
             extent = extent._replace(heads=1, width=extent.heads * extent.width)
         items = extent.edges + extent.groups
         across = _column_tile(reduction, segments, extent)
-        count, length = _cut(items, whole_row, across is not None)
+        is_staged = across is not None and staging.is_needed(reduction.message, segments)
+        count, length = _cut(items, whole_row, across is not None, is_staged)
         row_bytes = reduction.state_bytes(extent, tile)
         bundled = bundles.ALONE if bundles.are_possible(reduction, segments, tile, tuning()) else None
         if bundled and bundles.are_worthwhile(reduction, segments, extent, count, self.thread_count()):

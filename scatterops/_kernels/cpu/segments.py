@@ -11,6 +11,7 @@ from ..prefetching import Prefetch
 from ..reductions import Reduction, Segments, States
 from ..target import Extent, Tile
 from ..values import Value, as_value, maximum, minimum
+from . import staging
 from .accumulator import Accumulator
 from .braid import Braid
 from .bundles import Bundles
@@ -34,7 +35,7 @@ def reduce_segments(
     bundles: Bundles | None,
     is_panel: bool,
 ) -> None:
-    """`across` lays the lanes across the edges, for a single column that is read in order."""
+    """`across` lays the lanes across the edges, for a single column."""
     offsets = segments.offsets
     if segments.groups is not None:
         extent = extent._replace(groups=segments.groups)
@@ -62,6 +63,8 @@ def _prefetch_outputs(chunk: Chunk, row: Value) -> None:
 
 
 def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_panel: bool) -> None:
+    if across and staging.is_needed(chunk.reduction.message, segments):
+        chunk = chunk._replace(reduction=staging.staged(chunk, segments))
     offsets, column = segments.offsets, across and Column(chunk.reduction, chunk.row, across.lanes)
     state, stop = Accumulator(chunk, segments), chunk.stop
     for group in column.groups_left(offsets, chunk.first, chunk.last, stop) if column else loop(chunk.first, stop):

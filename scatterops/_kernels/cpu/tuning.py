@@ -12,6 +12,7 @@ class Tuning(NamedTuple):
 
     cache_level: int = 2  # that rows are fetched into. L2 has room for twice as many on their way, on Zen 4.
     cache_level_of_maps: int | None = None  # where it differs for a gather or a dot product
+    cache_level_of_brief_rows: int | None = None  # and for a reduction of scattered rows of up to two lines
 
     # Rows that are read in order
     bytes_ahead: int = 2048
@@ -49,7 +50,13 @@ ZEN3 = Tuning(
     index_bytes_ahead=2048,
     bypasses_from=BEYOND_CACHE,
 )
-ZEN5 = Tuning(cache_level_of_maps=1, bytes_ahead_to_decode=8192, index_bytes_ahead=2048, bypasses_from=BEYOND_CACHE)
+ZEN5 = Tuning(
+    cache_level_of_maps=1,
+    cache_level_of_brief_rows=1,
+    bytes_ahead_to_decode=8192,
+    index_bytes_ahead=2048,
+    bypasses_from=BEYOND_CACHE,
+)
 SKYLAKE = Tuning(
     cache_level=1,
     bytes_ahead_to_decode=4096,

@@ -1,0 +1,89 @@
+"""A single column that the CPU reads through an index: by source, or in the order of a `Groups`."""
+
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import scatterops as so
+from scatterops._kernels.cpu import staging
+
+from . import reference
+from .graphs import GRAPHS
+from .libraries import BFLOAT16, E4M3
+from .paths import between_guard_pages, numbers
+from .samples import expected_of
+
+NODES = 700
+
+
+def ends_of(targets, nodes=NODES):
+    return np.stack([np.random.default_rng(1).integers(0, nodes, len(targets)), targets])
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("edges", [4, 17, 2000, 3 * staging.MOST_EDGES + 5])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16])
+def test_a_column_is_passed_along_the_edges(dtype, edges, is_sorted):
+    """In short groups and long ones, which end inside a chunk or span several."""
+    x, weight = numbers(NODES).astype(dtype), numbers(2 * edges).astype(dtype)[::2]
+    for graph in GRAPHS.values():
+        ends = ends_of(np.sort(graph(edges, NODES)) if is_sorted else graph(edges, NODES))
+        messages = x[ends[0]].astype(float) * weight.astype(float)
+        for reduce in ("sum", "mean", "max"):
+            found = so.propagate(x, so.Graph(ends, NODES), weight, reduce)
+            reference.assert_matches(found, expected_of(reduce, messages, ends[1], NODES)[0], x.dtype, magnitude=100)
+            assert so.propagate(x, ends, weight, reduce).tobytes() == found.tobytes()
+
+
+def test_a_column_of_fp8_is_scaled():
+    codes, scale, ends = numbers(NODES, 1).astype(E4M3), abs(numbers(NODES)), ends_of(GRAPHS["hub"](9000, NODES))
+    expected = np.bincount(ends[1], (codes[:, 0].astype(float) * scale)[ends[0]], NODES)
+    found = so.propagate(codes, ends, scale=scale)
+    reference.assert_matches(found, expected[:, None], found.dtype, magnitude=100)
+
+
+@pytest.mark.parametrize("longest", [4, 40])
+@pytest.mark.parametrize("name", ["sum", "mul", "min", "var", "logsumexp"])
+def test_a_neighbours_nan_stays_out_of_a_group(name, longest):
+    """In each of several batches, beside empty groups."""
+    rng = np.random.default_rng(0)
+    index = rng.permutation(np.repeat(np.arange(NODES), rng.integers(0, longest + 1, NODES)))
+    src = rng.choice([-1, 0.5, 1, 2, np.nan], (3, len(index)), p=[0.3, 0.2, 0.3, 0.19, 0.01]).astype(np.float32)
+    found = getattr(so, f"scatter_{name}")(src, so.Groups(index, NODES), 1)
+    expected = reference.reduce(name, src, index, 1, NODES)[0]
+    reference.assert_matches(found[0] if name == "min" else found, expected, src.dtype, magnitude=10)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_the_gradient_of_a_tied_maximum_goes_to_the_first_edge(is_sorted):
+    torch = pytest.importorskip("torch")
+    targets = GRAPHS["power_law"](10_000, NODES)
+    ends = ends_of(np.sort(targets) if is_sorted else targets)
+    x = torch.arange(NODES).remainder(3).float().requires_grad_()
+    so.propagate(x, so.Graph(torch.from_numpy(ends), NODES), reduce="max").sum().backward()
+    _, winners = expected_of("max", x.detach().numpy()[ends[0]], ends[1], NODES)
+    np.testing.assert_array_equal(x.grad, np.bincount(ends[0][winners[winners < 10_000]], minlength=NODES))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("edges", [5, 21, 5003])
+def test_a_column_and_its_weights_at_a_page_boundary(edges, at_end):
+    x, weight = (between_guard_pages(np.ones(length, np.float32), at_end) for length in (3, edges))
+    for targets in (np.arange(edges) % 3, np.arange(edges) * 3 // edges):
+        np.testing.assert_array_equal(so.propagate(x, ends_of(targets, 3), weight), np.bincount(targets))
+
+
+def test_a_hub_beyond_float32s_count_needs_no_array_of_messages():
+    edges = 20_000_000
+    graph = so.Graph(np.broadcast_to(np.zeros(1, np.int32), (2, edges)), 1)
+    x = np.ones(1, np.float32)
+    so.propagate(x, graph)
+    tracemalloc.start()
+    found = so.propagate(x, graph)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found.tolist() == [edges]
+    assert peak < edges // 10
