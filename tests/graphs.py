@@ -22,5 +22,10 @@ def mostly_empty(edges, nodes):
 GRAPHS = {"power_law": power_law, "hub": hub, "mostly_empty": mostly_empty}
 
 
+def with_sources(targets, nodes):
+    """An edge_index, whose sources are uniform."""
+    return np.stack([np.random.default_rng(1).integers(0, nodes, len(targets)), targets])
+
+
 def offsets_of(index, size):
     return np.concatenate([[0], np.bincount(index, minlength=size).cumsum()])

@@ -6,7 +6,7 @@ import pytest
 import scatterops as so
 from scatterops._kernels.cpu import dots, locality, threads
 
-from .graphs import GRAPHS
+from .graphs import GRAPHS, with_sources
 from .libraries import BFLOAT16
 from .paths import bits_of, numbers
 from .specialisations import stop_replaying
@@ -62,7 +62,7 @@ def assert_same_bits(monkeypatch, choices, blocked):
 
 
 def ends_of(graph):
-    return np.stack([np.random.default_rng(1).integers(0, SOURCES, EDGES), GRAPHS[graph](EDGES, TARGETS)])
+    return with_sources(GRAPHS[graph](EDGES, TARGETS), SOURCES)
 
 
 @pytest.mark.parametrize("graph", ["power_law", "hub", "mostly_empty"])

@@ -7,7 +7,7 @@ import scatterops as so
 from scatterops._kernels.cpu import locality, panels
 from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE
 
-from .graphs import GRAPHS
+from .graphs import GRAPHS, with_sources
 from .libraries import BFLOAT16, E4M3
 from .paths import bits_of, calls_to, numbers
 from .specialisations import stop_replaying
@@ -39,7 +39,7 @@ def assert_same_bits(monkeypatch, panelled):
 
 def ends_of(graph, is_sorted=False):
     targets = GRAPHS[graph](EDGES, TARGETS)
-    return np.stack([np.random.default_rng(1).integers(0, SOURCES, EDGES), np.sort(targets) if is_sorted else targets])
+    return with_sources(np.sort(targets) if is_sorted else targets, SOURCES)
 
 
 @pytest.mark.parametrize(("graph", "is_sorted"), [("power_law", False), ("hub", True), ("mostly_empty", False)])

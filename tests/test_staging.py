@@ -10,16 +10,12 @@ import scatterops as so
 from scatterops._kernels.cpu import staging
 
 from . import reference
-from .graphs import GRAPHS
+from .graphs import GRAPHS, with_sources
 from .libraries import BFLOAT16, E4M3
 from .paths import between_guard_pages, numbers
 from .samples import expected_of
 
 NODES = 700
-
-
-def ends_of(targets, nodes=NODES):
-    return np.stack([np.random.default_rng(1).integers(0, nodes, len(targets)), targets])
 
 
 @pytest.mark.parametrize("is_sorted", [False, True])
@@ -29,7 +25,7 @@ def test_a_column_is_passed_along_the_edges(dtype, edges, is_sorted):
     """In short groups and long ones, which end inside a chunk or span several."""
     x, weight = numbers(NODES).astype(dtype), numbers(2 * edges).astype(dtype)[::2]
     for graph in GRAPHS.values():
-        ends = ends_of(np.sort(graph(edges, NODES)) if is_sorted else graph(edges, NODES))
+        ends = with_sources(np.sort(graph(edges, NODES)) if is_sorted else graph(edges, NODES), NODES)
         messages = x[ends[0]].astype(float) * weight.astype(float)
         for reduce in ("sum", "mean", "max"):
             found = so.propagate(x, so.Graph(ends, NODES), weight, reduce)
@@ -38,7 +34,8 @@ def test_a_column_is_passed_along_the_edges(dtype, edges, is_sorted):
 
 
 def test_a_column_of_fp8_is_scaled():
-    codes, scale, ends = numbers(NODES, 1).astype(E4M3), abs(numbers(NODES)), ends_of(GRAPHS["hub"](9000, NODES))
+    codes, scale = numbers(NODES, 1).astype(E4M3), abs(numbers(NODES))
+    ends = with_sources(GRAPHS["hub"](9000, NODES), NODES)
     expected = np.bincount(ends[1], (codes[:, 0].astype(float) * scale)[ends[0]], NODES)
     found = so.propagate(codes, ends, scale=scale)
     reference.assert_matches(found, expected[:, None], found.dtype, magnitude=100)
@@ -60,7 +57,7 @@ def test_a_neighbours_nan_stays_out_of_a_group(name, longest):
 def test_the_gradient_of_a_tied_maximum_goes_to_the_first_edge(is_sorted):
     torch = pytest.importorskip("torch")
     targets = GRAPHS["power_law"](10_000, NODES)
-    ends = ends_of(np.sort(targets) if is_sorted else targets)
+    ends = with_sources(np.sort(targets) if is_sorted else targets, NODES)
     x = torch.arange(NODES).remainder(3).float().requires_grad_()
     so.propagate(x, so.Graph(torch.from_numpy(ends), NODES), reduce="max").sum().backward()
     _, winners = expected_of("max", x.detach().numpy()[ends[0]], ends[1], NODES)
@@ -73,7 +70,7 @@ def test_the_gradient_of_a_tied_maximum_goes_to_the_first_edge(is_sorted):
 def test_a_column_and_its_weights_at_a_page_boundary(edges, at_end):
     x, weight = (between_guard_pages(np.ones(length, np.float32), at_end) for length in (3, edges))
     for targets in (np.arange(edges) % 3, np.arange(edges) * 3 // edges):
-        np.testing.assert_array_equal(so.propagate(x, ends_of(targets, 3), weight), np.bincount(targets))
+        np.testing.assert_array_equal(so.propagate(x, with_sources(targets, 3), weight), np.bincount(targets))
 
 
 def test_a_hub_beyond_float32s_count_needs_no_array_of_messages():

@@ -6,7 +6,7 @@ import pytest
 import scatterops as so
 from scatterops._kernels.cpu import locality, reordering
 
-from .graphs import GRAPHS
+from .graphs import GRAPHS, with_sources
 from .libraries import BFLOAT16, E4M3
 from .paths import bits_of, calls_to, numbers
 from .specialisations import stop_replaying
@@ -37,7 +37,7 @@ def assert_same_bits(monkeypatch, copies):
 
 
 def ends_of(graph, edges):
-    return np.stack([np.random.default_rng(1).integers(0, NODES, edges), GRAPHS[graph](edges, NODES)])
+    return with_sources(GRAPHS[graph](edges, NODES), NODES)
 
 
 @pytest.mark.parametrize(("graph", "edges"), [("power_law", 40_003), ("hub", 100), ("mostly_empty", 5)])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .messages import Edge, Message
 from .reducers import REDUCERS, State
-from .tables import Table
+from .tables import EDGE, SOURCE, Table
 from .target import Extent, Place, Tile, target
 from .values import BITS, I32, U8, Value, constant, select
 
@@ -23,6 +23,10 @@ class Segments(NamedTuple):
     def edge_at(self, position: Value, group: Any = None) -> Edge:
         edge = position if self.order is None else self.order[position]
         return Edge(edge, group, None if self.sources is None else self.sources[position])
+
+    def scattered(self, tables: list[Table]) -> list[Table]:
+        """Those whose rows are read through `order` or `sources`."""
+        return [table for table in tables if table.role == SOURCE or (table.role == EDGE and self.order is not None)]
 
 
 class Occupied(NamedTuple):

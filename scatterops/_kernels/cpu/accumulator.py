@@ -36,7 +36,7 @@ class Accumulator:
         extent, tile, tables = row.extent, row.tile, reduction.message.tables
         self.registers = [Variables(reduction.identity(tile.lanes)) for _ in range(tile.heads * tile.vectors)]
         self.is_hot = REDUCERS[reduction.reducer].cost <= 2
-        self.scattered = [t for t in tables if t.role == SOURCE or (t.role == EDGE and segments.order is not None)]
+        self.scattered = segments.scattered(tables)
         streamed = [t for t in tables if t.role == EDGE]
         if tuning.streams_unaided:
             streamed = [t for t in streamed if ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2]

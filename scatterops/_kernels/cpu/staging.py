@@ -10,7 +10,7 @@ from ..formats import ITEM_SIZE
 from ..messages import Message
 from ..reducers import REDUCERS, ExtremeWithArg
 from ..reductions import Reduction, Segments
-from ..tables import EDGE, GROUP, SOURCE, Table
+from ..tables import GROUP, Table
 from ..values import is_float, minimum
 from .chunk import Chunk
 from .target import host
@@ -21,7 +21,7 @@ TOGETHER, EDGES_AHEAD = 8, 64
 
 
 def is_needed(message: Message, segments: Segments) -> bool:
-    return segments.order is not None or any(table.role == SOURCE for table in message.tables)
+    return bool(segments.scattered(message.tables))
 
 
 def is_possible(reduction: Reduction, segments: Segments) -> bool:
@@ -40,12 +40,11 @@ def staged(chunk: Chunk, segments: Segments) -> Reduction:
     message, (place,) = chunk.reduction.message, chunk.row.places()
     item, stack = ITEM_SIZE[message.work], host().local((MOST_EDGES + 2 * MARGIN) * ITEM_SIZE[message.work] // 8)
     ready = Table(stack.address + (MARGIN - chunk.begin) * item, 0, item, message.work)
-    scattered = [table for table in message.tables if table.role != EDGE or segments.order is not None]
     # Offsets that change during the call must not overrun the stack.
     for run in runs(chunk.begin, minimum(chunk.end, chunk.begin + MOST_EDGES), TOGETHER):
         later = minimum(run[0] + EDGES_AHEAD, chunk.row.extent.edges - len(run))
         for step, position in enumerate(run):
-            for table in scattered:
+            for table in segments.scattered(message.tables):
                 table.prefetch(place, segments.edge_at(later + step).row_of(table), level=1)
             ready.store(place, position, message.value(place, segments.edge_at(position)))
     return chunk.reduction._replace(message=Message("product", message.work, [ready]))
