@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -90,7 +91,7 @@ class Accumulator:
             return prefetch_scattered(self.scattered, row.batch, later, row.extent, row.tile, *choices)
         return Prefetch(self.streamed, Edge(position + self.rows_ahead))
 
-    def _fanned_out(self, position: Value, end: Value) -> Prefetch:
+    def _fanned_out(self, position: Value) -> Prefetch:
         """Asks for the next four stretches of rows by turns, which memory serves as four streams."""
         last = 4 * self.stretch - 1
         later = (position | last) + 1 + (position & 3) * self.stretch + ((position & last) >> 2)
@@ -112,16 +113,17 @@ class Accumulator:
         """Leaves the state of positions `begin:end`."""
         for place in self.row.places(self.is_hot):
             self[place] = self.reduction.identity(place.lanes)
+        in_order = functools.partial(self._ahead_of, end=end)
         if not self.may_fan_out:
-            self._add(group, begin, end, self._ahead_of)
+            self._add(group, begin, end, in_order)
             return
         with branch(self.is_beyond_cache) as (far, near):
             with far:
                 self._add(group, begin, end, self._fanned_out)
             with near:
-                self._add(group, begin, end, self._ahead_of)
+                self._add(group, begin, end, in_order)
 
-    def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value, Value], Prefetch]) -> None:
+    def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value], Prefetch]) -> None:
         segments = self.segments
         for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
             if not self.streamed:
@@ -130,7 +132,7 @@ class Accumulator:
                 self._find_pages(run, end)
             edges, places = [segments.edge_at(position, group) for position in run], self._places_to_read()
             for position in run:
-                places = ahead_of(position, end).during(places)
+                places = ahead_of(position).during(places)
             factors = [self._factors(edge) for edge in edges]
             for place in places:
                 state = self[place]

@@ -60,15 +60,12 @@ def _is_worth_partitioning(edges: int, groups: int) -> bool:
     return edges >= WORTH_PARTITIONING or (edges >= WORTH_THREADS and groups >= tuning().partitions_from)
 
 
-def _cut(items: int, row_numbers: int, is_across: bool, is_staged: bool) -> tuple[int, int]:
-    """The number of chunks, and their length."""
+def _chunk_length(items: int, row_numbers: int, is_across: bool) -> int:
     longest = LONGEST_CHUNK * (4 if is_across else 1)  # Lanes across the edges keep each sum as short.
-    length = staging.MOST_EDGES if is_staged else min(max(CHUNK_NUMBERS // row_numbers, SHORTEST_CHUNK), longest)
-    if items <= length:  # A constant count spares a replayed call the arithmetic.
-        return 1, length
-    if not is_staged:
-        length = max(min(max(length, items // ENOUGH_CHUNKS), longest), items // MOST_CHUNKS)
-    return -(-items // length), length
+    length = min(max(CHUNK_NUMBERS // row_numbers, SHORTEST_CHUNK), longest)
+    if items <= length:
+        return length
+    return max(min(max(length, items // ENOUGH_CHUNKS), longest), items // MOST_CHUNKS)
 
 
 class HostDevice(Launcher):
@@ -169,7 +166,8 @@ class HostDevice(Launcher):
         items = extent.edges + extent.groups
         across = _column_tile(reduction, segments, extent)
         is_staged = across is not None and staging.is_needed(reduction.message, segments)
-        count, length = _cut(items, whole_row, across is not None, is_staged)
+        length = staging.MOST_EDGES if is_staged else _chunk_length(items, whole_row, across is not None)
+        count = 1 if items <= length else -(-items // length)  # A constant spares a replayed call the arithmetic.
         row_bytes = reduction.state_bytes(extent, tile)
         bundled = bundles.ALONE if bundles.are_possible(reduction, segments, tile, tuning()) else None
         if bundled and bundles.are_worthwhile(reduction, segments, extent, count, self.thread_count()):
