@@ -12,14 +12,46 @@ from scatterops._kernels.cpu import staging
 from . import reference
 from .graphs import GRAPHS, with_sources
 from .libraries import BFLOAT16, E4M3
-from .paths import between_guard_pages, numbers
+from .paths import between_guard_pages, calls_to, numbers
+from .processes import run_python
 from .samples import expected_of
+from .specialisations import stop_replaying
 
 NODES = 700
 
 
+def test_only_a_scattered_column_is_staged(monkeypatch):
+    stop_replaying(monkeypatch)
+    ends = with_sources(GRAPHS["power_law"](9000, NODES), NODES)
+    graph, groups = so.Graph(ends, NODES), so.Groups(ends[1], NODES)
+    staged = calls_to(monkeypatch, staging, "chunk_length")
+    so.propagate(numbers(NODES, 2), graph)
+    so.segment_coo(numbers(9000), np.sort(ends[1]))
+    assert not staged
+    so.propagate(numbers(NODES), graph)
+    assert len(staged) == 1
+    so.scatter_sum(numbers(9000), groups, 0)
+    assert len(staged) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a system that takes so small a stack")
+def test_a_column_fits_the_smallest_stack_of_a_thread():
+    run_python("""
+import concurrent.futures, os, threading
+import numpy as np
+import scatterops as so
+graph = so.Graph(np.stack([np.arange(10_000) % 100] * 2), 100)
+for x in (np.ones(100, np.float32), np.ones(100)):
+    so.propagate(x, graph)  # The compiler needs more.
+    threading.stack_size(max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN")))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert (pool.submit(so.propagate, x, graph).result() == 100).all()
+    threading.stack_size(0)
+""")
+
+
 @pytest.mark.parametrize("is_sorted", [False, True])
-@pytest.mark.parametrize("edges", [4, 17, 2000, 3 * staging.MOST_EDGES + 5])
+@pytest.mark.parametrize("edges", [4, 17, 2000, 3 * staging.CHUNK_BYTES // 4 + 5])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16])
 def test_a_column_is_passed_along_the_edges(dtype, edges, is_sorted):
     """In short groups and long ones, which end inside a chunk or span several."""

@@ -79,15 +79,17 @@ class Accumulator:
             return self.row.places_from_both_ends(ITEM_SIZE[self.scattered[0].format])
         return self.row.places(self.is_hot)
 
-    def _later_edge(self, position: Value, end: Value) -> Edge:
-        edges = self.row.extent.edges
-        if self.is_brief:  # The same distance serves a whole group, which takes the bound out of its loop.
-            return self.segments.edge_at(position + minimum(self.rows_ahead, edges - end))
-        return self.segments.edge_at(minimum(position + self.rows_ahead, edges - 1))
+    def _later_edge(self, position: Value) -> Edge:
+        return self.segments.edge_at(minimum(position + self.rows_ahead, self.row.extent.edges - 1))
+
+    def _later_brief_edge(self, position: Value, end: Value) -> Edge:
+        """For a position before `end`. One distance serves them all, which takes the bound out of their loop."""
+        return self.segments.edge_at(position + minimum(self.rows_ahead, self.row.extent.edges - end))
 
     def _ahead_of(self, position: Value, end: Value) -> Prefetch:
         if self.scattered:
-            row, later, choices = self.row, self._later_edge(position, end), (self.leading_lines, self.cache_level)
+            later = self._later_brief_edge(position, end) if self.is_brief else self._later_edge(position)
+            row, choices = self.row, (self.leading_lines, self.cache_level)
             return prefetch_scattered(self.scattered, row.batch, later, row.extent, row.tile, *choices)
         return Prefetch(self.streamed, Edge(position + self.rows_ahead))
 
@@ -97,12 +99,12 @@ class Accumulator:
         later = (position | last) + 1 + (position & 3) * self.stretch + ((position & last) >> 2)
         return Prefetch(self.streamed, Edge(later))
 
-    def _find_pages(self, run: list[Value], end: Value) -> None:
+    def _find_pages(self, run: list[Value]) -> None:
         """Even a prefetch waits for the page tables. Long rows would wait one by one, so several ask at once."""
         first, table = FIRST_COLUMN._replace(batch=self.row.batch), self.scattered[0]
         with when((run[0] & (PAGES_TOGETHER - 1)) < len(run)):
             for ahead in range(PAGES_TOGETHER // 2, PAGES_TOGETHER * 3 // 2):
-                table.prefetch(first, self._later_edge(run[0] + ahead, end).row_of(table))
+                table.prefetch(first, self._later_edge(run[0] + ahead).row_of(table))
 
     def _factors(self, edge: Edge) -> list[Value | None]:
         """The numbers that serve a whole row. LLVM would load them again after each store to scratch."""
@@ -129,7 +131,7 @@ class Accumulator:
             if not self.streamed:
                 follow_edges(self.reduction.message, segments.order, [segments.sources], self.row.batch, run[0])
             if self.finds_pages:
-                self._find_pages(run, end)
+                self._find_pages(run)
             edges, places = [segments.edge_at(position, group) for position in run], self._places_to_read()
             for position in run:
                 places = ahead_of(position).during(places)

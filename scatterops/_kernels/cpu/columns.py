@@ -7,15 +7,42 @@ from collections.abc import Iterator, Sequence
 from ..control import Variable, Variables, loop, repeat, when
 from ..messages import Edge
 from ..prefetching import follow_edges
-from ..reducers import State
-from ..reductions import Reduction
-from ..tables import Table
-from ..target import FIRST_COLUMN
-from ..values import BOOL, I32, I64, U8, U32, Value, call, concatenate, constant, lane_numbers, minimum, select
+from ..reducers import REDUCERS, ExtremeWithArg, State
+from ..reductions import Reduction, Segments
+from ..tables import GROUP, Table
+from ..target import FIRST_COLUMN, Extent, Tile
+from ..values import (
+    BOOL,
+    I32,
+    I64,
+    U8,
+    U32,
+    Value,
+    call,
+    concatenate,
+    constant,
+    is_float,
+    lane_numbers,
+    minimum,
+    select,
+)
 from .rows import HostRow
 
 BLOCK = 8  # groups that are finished together: a bit for each fills a byte
 EDGES_IN_A_LINE = 16
+FEWEST_LANES, MOST_LANES = 4, 16
+
+
+def tile_across(reduction: Reduction, segments: Segments, extent: Extent) -> Tile | None:
+    """Lanes that most groups fit, if `Column` takes the reduction. They set the order of a sum, so all CPUs agree."""
+    if extent.heads * extent.width > 1 or not is_float(reduction.message.work) or reduction.output_rows is not None:
+        return None
+    # A lane knows its position, but neither its group nor, where an order lies between, its edge.
+    needs_edge = isinstance(REDUCERS[reduction.reducer], ExtremeWithArg) and segments.order is not None
+    if needs_edge or any(table.role == GROUP for table in reduction.message.tables):
+        return None
+    lanes = FEWEST_LANES if extent.edges <= FEWEST_LANES * extent.groups else MOST_LANES
+    return Tile(lanes) if extent.edges >= lanes else None
 
 
 class Column:

@@ -18,6 +18,7 @@ from . import (
     abreast,
     bundles,
     bypassing,
+    columns,
     dots,
     occupancy,
     panels,
@@ -46,14 +47,6 @@ ENOUGH_CHUNKS, MOST_CHUNKS = 512, 4096  # Each costs two rows of scratch, and a 
 WORTH_PARTITIONING, MOST_BUCKETS = 1 << 22, 256  # The order of fewer edges stays in the cache.
 SPLIT_WIDTH = 2  # Wider rows cost more to read three times than to sort.
 SPLIT_TO_SAVE_A_SORT, SPLIT_TO_FILL_LANES = 1 << 12, 1 << 16  # the fewest edges that repay the added launches
-
-
-def _column_tile(reduction: Reduction, segments: Segments, extent: Extent) -> Tile | None:
-    """Lanes that most groups fit, for one column. They set the order of a sum, so all CPUs agree."""
-    if extent.heads * extent.width > 1 or not staging.is_possible(reduction, segments):
-        return None
-    lanes = 4 if extent.edges <= 4 * extent.groups else 16
-    return Tile(lanes) if extent.edges >= lanes else None
 
 
 def _is_worth_partitioning(edges: int, groups: int) -> bool:
@@ -164,9 +157,11 @@ class HostDevice(Launcher):
         if tile.joined:
             extent = extent._replace(heads=1, width=extent.heads * extent.width)
         items = extent.edges + extent.groups
-        across = _column_tile(reduction, segments, extent)
-        is_staged = across is not None and staging.is_needed(reduction.message, segments)
-        length = staging.MOST_EDGES if is_staged else _chunk_length(items, whole_row, across is not None)
+        across = columns.tile_across(reduction, segments, extent)
+        if across and staging.is_needed(reduction.message, segments):
+            length = staging.chunk_length(reduction.message)
+        else:
+            length = _chunk_length(items, whole_row, across is not None)
         count = 1 if items <= length else -(-items // length)  # A constant spares a replayed call the arithmetic.
         row_bytes = reduction.state_bytes(extent, tile)
         bundled = bundles.ALONE if bundles.are_possible(reduction, segments, tile, tuning()) else None
