@@ -6,7 +6,7 @@ import pytest
 import scatterops as so
 from scatterops._kernels.cpu import tiling
 
-from .graphs import GRAPHS
+from .graphs import GRAPHS, with_sources
 from .libraries import BFLOAT16, E4M3
 from .specialisations import stop_replaying
 
@@ -20,7 +20,7 @@ def numbers(shape, dtype):
 
 @pytest.fixture
 def ends():
-    return np.stack([np.random.default_rng(0).integers(0, NODES, EDGES), GRAPHS["power_law"](EDGES, NODES)])
+    return with_sources(GRAPHS["power_law"](EDGES, NODES), NODES)
 
 
 def assert_same_bits(together, alone):
