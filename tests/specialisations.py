@@ -8,11 +8,11 @@ import scatterops as so
 from scatterops._frameworks.numpy import NumPy
 from scatterops._kernels.arguments import pack
 from scatterops._kernels.cpu import replay
-from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3, ZEN5
+from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3, ZEN4, ZEN5
 
 from .libraries import BFLOAT16, E4M3
 
-TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "zen5": ZEN5, "skylake": SKYLAKE}
+TUNINGS = {"default": DEFAULT, "zen3": ZEN3, "zen4": ZEN4, "zen5": ZEN5, "skylake": SKYLAKE}
 
 
 def call_every_kernel():

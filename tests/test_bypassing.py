@@ -28,6 +28,7 @@ NEVER, ALWAYS = ZEN3._replace(bypasses_from=None), ZEN3._replace(bypasses_from=0
     ("shape", "dtype"),
     [
         ((12,), np.float32),
+        ((20,), np.float32),
         ((27,), np.float32),
         ((148,), np.float32),
         ((3, 12), np.float32),
@@ -96,6 +97,12 @@ def test_a_reduction_counts_what_it_reads(writes_zeros):
     for edges, bypasses in ((300, False), (3000, True)):
         out = so.segment_csr(np.ones((edges, 64), np.float32), np.arange(0, edges + 1, 10))
         assert (np.median(out) == 0) == bypasses
+
+
+@pytest.mark.parametrize(("width", "bypasses"), [(8, False), (12, False), (16, True), (20, True)])
+def test_a_reduction_needs_rows_of_a_whole_line(writes_zeros, width, bypasses):
+    out = so.segment_csr(np.ones((9000, width), np.float32), np.arange(0, 9001, 10))
+    assert np.median(out) == (0 if bypasses else 10)
 
 
 @linux_only

@@ -60,7 +60,9 @@ def suits_reduction(reduction: Reduction, extent: Extent, tile: Tile) -> Value |
     if (is_aligned := _is_aligned(reduction.outputs, extent, tile)) is None:
         return None
     rows_read = extent.edges if reduction.message.tables[0].role == EDGE else extent.groups
-    return is_aligned & is_large(reduction.outputs[0], rows_read + extent.groups, extent, host().tuning)
+    out = reduction.outputs[0]
+    fills_lines = out.row_stride >= CACHE_LINE  # A line that waits for several groups is sent to memory in parts.
+    return is_aligned & fills_lines & is_large(out, rows_read + extent.groups, extent, host().tuning)
 
 
 def each_way(outs: list[Table], bypasses: Value | None) -> Iterator[list[Table]]:

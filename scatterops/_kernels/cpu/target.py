@@ -47,6 +47,7 @@ from .tuning import Tuning
 MOST_PHASES = 6
 LAST_CLAIMS = 4  # The last claims are 2^4 times shorter than the first.
 SCREENED = 8
+INDEX_BYTES_AHEAD = 2048  # A processor loses track of a stream among scattered accesses.
 UNCACHED_BYTES = 16  # the size and alignment of a store around the cache. Wider ones are no faster.
 LN2_HIGH = 0.693359375
 LN2_LOW = math.log(2) - LN2_HIGH
@@ -129,8 +130,7 @@ class HostTarget(Target):
 
     def follow(self, table: Table, row: Value, batch: Any = 0) -> None:
         """Asks for what comes later in an index, or in the narrow rows that are read beside it."""
-        if ahead := self.tuning.index_bytes_ahead:
-            table.prefetch(FIRST_COLUMN._replace(batch=batch), row, ahead, level=1)
+        table.prefetch(FIRST_COLUMN._replace(batch=batch), row, INDEX_BYTES_AHEAD, level=1)
 
     def settle(self, value: Value) -> None:
         """Computes a vector before any later load. LLVM would load a whole row first, and spill registers."""

@@ -8,7 +8,7 @@ BEYOND_CACHE = 32 << 20  # bytes. From there on, a call runs at the speed of mem
 
 
 class Tuning(NamedTuple):
-    """The defaults were measured on AMD Zen 4. A choice that helps one processor slows another down."""
+    """The defaults are Zen 4's, but for its outputs. A choice that helps one processor slows another down."""
 
     cache_level: int = 2  # that rows are fetched into. L2 has room for twice as many on their way, on Zen 4.
     cache_level_of_maps: int | None = None  # where it differs for a gather or a dot product
@@ -29,11 +29,11 @@ class Tuning(NamedTuple):
     reads_to_copy_winners: int = 0  # into panels. Where L3 is little faster than memory, each must be read more often.
 
     # The index itself
-    index_bytes_ahead: int | None = None  # for a processor that loses track of a stream among scattered accesses
-    follows_edges: bool = False  # as far ahead, for one that is late with the edges' ends, weights and narrow rows too
+    follows_edges: bool = False  # for a processor that is late with the edges' ends, weights and narrow rows too
     partitions_from: int = 1 << 18  # groups whose cursors overflow L2
 
     # Outputs
+    cached_table_bytes: int = 256 << 10  # A smaller table of unsorted totals needs no prefetch.
     bypasses_from: int | None = None  # bytes that a call moves, from which it writes around the cache
 
 
@@ -47,14 +47,13 @@ ZEN3 = Tuning(
     overruns_rows=False,
     finds_pages=True,
     takes_slabs=True,
-    index_bytes_ahead=2048,
     bypasses_from=BEYOND_CACHE,
 )
+ZEN4 = Tuning(cached_table_bytes=1 << 20, bypasses_from=BEYOND_CACHE)
 ZEN5 = Tuning(
     cache_level_of_maps=1,
     cache_level_of_brief_rows=1,
     bytes_ahead_to_decode=8192,
-    index_bytes_ahead=2048,
     bypasses_from=BEYOND_CACHE,
 )
 SKYLAKE = Tuning(
@@ -64,9 +63,15 @@ SKYLAKE = Tuning(
     overruns_rows=False,
     leading_lines=4,
     reads_to_copy_winners=16,
-    index_bytes_ahead=2048,
     follows_edges=True,
     partitions_from=1 << 17,
 )
 # By LLVM's names. Cascade Lake and Cooper Lake have Skylake's core and caches.
-TUNINGS = {"znver3": ZEN3, "znver5": ZEN5, "skylake-avx512": SKYLAKE, "cascadelake": SKYLAKE, "cooperlake": SKYLAKE}
+TUNINGS = {
+    "znver3": ZEN3,
+    "znver4": ZEN4,
+    "znver5": ZEN5,
+    "skylake-avx512": SKYLAKE,
+    "cascadelake": SKYLAKE,
+    "cooperlake": SKYLAKE,
+}

@@ -30,7 +30,6 @@ SINGLE_COLUMN = Tile(1, 1, 1)
 EDGES_AHEAD, BYTES_AHEAD = 48, 2048
 FINISHED_TOGETHER = 8
 COLUMN_RUN = HEIGHT  # edges. A stack then reads squares, and banks its sums when a lone column would.
-CACHED_BYTES = 256 << 10  # A smaller table needs no prefetch.
 CLEARED_TOGETHER = 1 << 20  # bytes, from which all threads clear a lone table
 ROWS_APART = 64  # between slices, or threads with few groups would write to the same cache lines
 
@@ -207,7 +206,7 @@ def reduce_unsorted(
             bank = Bank(banks, task, totals.states.rows, reduction.state_bytes(extent, tile), extent.groups)
         first = first_key(key_rows, batch, extent)
         for run in runs(begin, end, totals.run_length):
-            with when(extent.groups * states.rows.row_stride > CACHED_BYTES):
+            with when(extent.groups * states.rows.row_stride > host().tuning.cached_table_bytes):
                 later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
                 for ahead in range(len(run)):
                     totals.prefetch(keys[first + later + ahead])
