@@ -118,6 +118,8 @@ OPTIONS = [
     *[("gcn", {flag: False}) for flag in ("add_self_loops", "normalize", "bias")],
     ("sage", {"normalize": True, "project": True, "root_weight": False}),
     ("gin", {"eps": 0.3, "train_eps": True}),
+    ("gin", {"eps": 0.3}),
+    ("gin", {"train_eps": True}),
     ("graph", {"aggr": "mean"}),
     ("lg", {"normalize": False}),
     *[("gat", {flag: False}) for flag in ("concat", "add_self_loops")],
@@ -198,6 +200,39 @@ def test_low_precision(name, mode, torch_device, fused):
     for value, reference in zip((found[0], *found[1]), (expected[0], *expected[1]), strict=True):
         assert (value - reference).norm() < 0.05 * reference.norm()
     assert len(fused) == 1
+
+
+def test_gin_skips_its_product_only_while_eps_is_zero():
+    def multiplies(layer):
+        total = layer(x, edge_index)
+        return any("Mul" in parent.name() for parent, _ in total.grad_fn.next_functions)
+
+    (ours, stock), x, edge_index = twins(nn.GINConv(torch.nn.Identity())), features(), edges()
+    for eps in (0, 0.5, 0):
+        ours.eps.numpy()[0] = stock.eps.numpy()[0] = eps
+        assert_alike(ours, stock, x, edge_index)
+        assert (multiplies(ours), multiplies(stock)) == (eps != 0, True)
+
+
+def test_gins_eps_still_promotes_and_follows_transforms():
+    (ours, stock), x, edge_index = twins(nn.GINConv(torch.nn.Identity())), features(), edges()
+    assert ours(x.bfloat16(), edge_index).dtype == stock(x.bfloat16(), edge_index).dtype == torch.float32
+
+    def slope(layer):
+        def given(eps):
+            return torch.func.functional_call(layer, {"eps": eps}, (x, edge_index))
+
+        return torch.func.jvp(given, (torch.zeros(1),), (torch.ones(1),))[1]
+
+    assert_close(slope(ours), slope(stock))
+
+
+def test_an_error_in_gins_network_comes_from_its_only_call():
+    layer, calls = accelerate(nn.GINConv(torch.nn.Linear(WIDTH + 1, WIDTH))), []
+    layer.nn.register_forward_pre_hook(lambda *_: calls.append(1))
+    with pytest.raises(RuntimeError, match="shapes"):
+        layer(features(), edges())
+    assert calls == [1]
 
 
 def test_a_tie_gives_its_first_edge_the_whole_gradient_and_nan_wins():
@@ -430,7 +465,7 @@ def test_methods_replaced_after_accelerate(method, fused):
     assert method in report(ours)[""]
 
 
-@pytest.mark.parametrize("name", ["gcn", "sage", "gat"])
+@pytest.mark.parametrize("name", ["gcn", "sage", "gin", "gat"])
 def test_explainer_and_afterwards(name, fused):
     ours, stock = twins(Two(name))
     x, edge_index, masks = features().detach(), edges(), []
@@ -601,6 +636,19 @@ def test_format_1_still_loads(fused):
     assert len(fused) == 1
 
 
+@pytest.mark.parametrize("has_forward_hook", [False, True])
+def test_gin_of_format_1_still_loads(has_forward_hook, fused):
+    """A stored layer may have either set of hooks."""
+    ours, stock = twins(LAYERS["gin"]())
+    if not has_forward_hook:
+        del ours.forward
+    stored = pickle.dumps(ours, protocol=0)
+    assert (b"scatterops.pyg._hooks\nGINHook" in stored) == has_forward_hook
+    loaded = pickle.loads(stored)
+    assert_alike(loaded, stock, features(), edges())
+    assert (len(fused), report(loaded)) == (1, {"": "fused"})
+
+
 def test_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(_hooks, "VERSION", 2)
@@ -617,7 +665,7 @@ def test_accelerate_twice(fused):
     assert (len(fused), len(model._forward_pre_hooks), len(model._forward_hooks)) == (2, 1, 1)
 
 
-@pytest.mark.parametrize("name", ["sage", "gat"])
+@pytest.mark.parametrize("name", ["sage", "gin", "gat"])
 @pytest.mark.parametrize("is_accelerated_first", [True, False])
 def test_to_hetero(name, is_accelerated_first, fused):
     x = {"a": features(), "b": features(12)}
@@ -633,13 +681,20 @@ def test_to_hetero(name, is_accelerated_first, fused):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("name", ["gcn", "sage"])
+@pytest.mark.parametrize("name", ["gcn", "sage", "gin"])
 def test_script_gets_pygs_code_and_leaves_the_model_fused(name):
     ours, stock = twins(Two(name))
     scripted, x, edge_index = torch.jit.script(ours), features(), edges()
     assert_close(scripted(x, edge_index), stock(x, edge_index))
     assert [p.data_ptr() for p in scripted.parameters()] == [p.data_ptr() for p in ours.parameters()]
     assert report(ours) == {"first": "fused", "second": "fused"}
+
+
+def test_a_data_parallel_replica_of_gin_uses_its_own_network():
+    layer, x, edge_index = accelerate(nn.GINConv(torch.nn.Identity())), features(), edges()
+    replica = layer._replicate_for_data_parallel()
+    replica.nn = torch.nn.Tanh()
+    assert_close(replica(x, edge_index), layer(x, edge_index).tanh())
 
 
 def test_a_data_parallel_replica_uses_its_own_parameters(fused):
@@ -650,7 +705,7 @@ def test_a_data_parallel_replica_uses_its_own_parameters(fused):
     assert len(fused) == 2
 
 
-@pytest.mark.parametrize("name", ["gcn", "sage", "gat"])
+@pytest.mark.parametrize("name", ["gcn", "sage", "gin", "gat"])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=torch.__version__ < "2.7")  # for PyG's self-loops
 def test_compile(name):
     ours, stock = twins(Two(name))
@@ -661,7 +716,7 @@ def test_compile(name):
     assert "".join(graphs).count("ops.scatterops.propagate") == 2
 
 
-@pytest.mark.parametrize("name", ["gcn", "gat"])
+@pytest.mark.parametrize("name", ["gcn", "gin", "gat"])
 def test_vmap_and_checkpoint(name):
     ours, stock = twins(Two(name))
     batch, edge_index = torch.randn(3, NODES, WIDTH), edges()
@@ -673,7 +728,7 @@ def test_vmap_and_checkpoint(name):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
-@pytest.mark.parametrize("name", ["gcn", "sage"])
+@pytest.mark.parametrize("name", ["gcn", "sage", "gin"])
 def test_trace_and_export_hold_pygs_code_and_no_graph(name, fused):
     ours, stock = twins(Two(name))
     x, edge_index, other = features(), edges(), edges()

@@ -15,6 +15,7 @@ from ._cache import Cache
 from ._worth import repays_one_call
 
 PYGS_EPSILON = 1e-16
+SOURCES, TARGETS = range(2)
 
 
 class Ends:
@@ -22,7 +23,12 @@ class Ends:
 
     def __init__(self, edge_index: Tensor, size: int) -> None:
         self.edge_index, self.size = edge_index, size
-        self.sources, self.targets = edge_index.unbind()
+        self._rows: tuple[Tensor, ...] = ()
+
+    def row(self, end: int) -> Tensor:
+        """Parting the rows costs a hundredth of a small step, and `propagate` may not need them."""
+        self._rows = self._rows or self.edge_index.unbind()
+        return self._rows[end]
 
 
 def plain(cache: Cache, edge_index: Tensor, sizes: tuple[int, int]) -> Ends:
@@ -50,21 +56,23 @@ def normalized(
 
 
 def at_sources(values: Tensor, ends: Ends) -> Tensor:
-    return values.index_select(0, ends.sources)
+    return values.index_select(0, ends.row(SOURCES))
 
 
 def at_targets(values: Tensor, ends: Ends) -> Tensor:
-    return values.index_select(0, ends.targets)
+    return values.index_select(0, ends.row(TARGETS))
 
 
 def _reduce(messages: Tensor, ends: Ends, reduce: str) -> Tensor:
-    if reduce == "mean":
-        return utils.scatter(messages, ends.targets, 0, ends.size, reduce)
-    out = messages.new_zeros(ends.size, *messages.shape[1:])
-    index = ends.targets.view(-1, *[1] * (messages.dim() - 1)).expand_as(messages)
+    targets, ones = ends.row(TARGETS), [1] * (messages.dim() - 1)
+    out, index = messages.new_zeros(ends.size, *messages.shape[1:]), targets.view(-1, *ones).expand_as(messages)
+    if reduce in ("min", "max"):
+        return out.scatter_reduce_(0, index, messages, f"a{reduce}", include_self=False)
+    out.scatter_add_(0, index, messages)  # `index_add_` would keep the messages for its gradient.
     if reduce == "sum":
-        return out.scatter_add_(0, index, messages)  # `index_add_` would keep the messages for its gradient.
-    return out.scatter_reduce_(0, index, messages, f"a{reduce}", include_self=False)
+        return out
+    counts = messages.new_zeros(ends.size).scatter_add_(0, targets, messages.new_ones(targets.shape))
+    return out / counts.clamp_(min=1).view(-1, *ones)
 
 
 def softmax(scores: Tensor, ends: Ends) -> Tensor:
@@ -75,5 +83,5 @@ def softmax(scores: Tensor, ends: Ends) -> Tensor:
 def propagate(x: Tensor, ends: Ends, weight: Tensor | None, reduce: str) -> Tensor:
     if reduce in ("sum", "mean") and repays_one_call(x, ends.edge_index):  # An extreme keeps PyG's rule for ties.
         return _passing.propagate(x, ends.edge_index, weight, reduce, dim_size=ends.size)
-    messages = x.index_select(0, ends.sources)
+    messages = x.index_select(0, ends.row(SOURCES))
     return _reduce(messages if weight is None else weight.unsqueeze(-1) * messages, ends, reduce)

@@ -12,10 +12,10 @@ from torch_geometric.nn import GATConv
 
 from . import _direct, _fused, _methods
 from ._cache import Cache, is_eager, set_in_pass
-from ._layers import kind_of, obstacle
+from ._layers import GIN, kind_of, obstacle
 from ._worth import is_worthwhile
 
-__all__ = ["Hook", "ReplicaHook", "ScriptHook", "begin_pass", "end_pass"]
+__all__ = ["GINHook", "Hook", "ReplicaHook", "ScriptHook", "begin_pass", "end_pass"]
 VERSION = 1
 
 
@@ -115,6 +115,15 @@ class Hook:
                 f"this accelerated model has format {state['version']}, but this scatterops reads {VERSION}: upgrade it"
             )
         Hook.__init__(self, state["layer"], state["name"])
+
+
+class GINHook(Hook):
+    """Its `forward`. That calls the layer's `propagate`, fused or not, so nothing else can be in the way."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer, forward = self.layer, type(self.layer).forward
+        total = _methods.unscaled_sum(layer, *args, **kwargs) if is_eager() and forward is GIN.forward else None
+        return forward(layer, *args, **kwargs) if total is None else layer.nn(total)
 
 
 class ReplicaHook(Hook):

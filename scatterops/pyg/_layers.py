@@ -21,10 +21,11 @@ def _kind(base: Any, weight: str | None, axes: int, *hooked: str) -> Kind:
     return Kind(base, weight, axes, methods, base.forward, ("propagate", *hooked))
 
 
+GIN = _kind(GINConv, None, 2, "forward")
 KINDS = (
     _kind(GCNConv, "edge_weight", 2, "forward"),
     _kind(SAGEConv, None, 2),
-    _kind(GINConv, None, 2),
+    GIN,
     _kind(GraphConv, "edge_weight", 2),
     _kind(GATConv, "alpha", 3, "forward", "edge_updater"),
     _kind(LGConv, "edge_weight", 2, "forward"),

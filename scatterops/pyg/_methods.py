@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch_geometric.nn import GCNConv
 
+from .._frameworks.torch import internals
 from ._cache import Cache, is_eager
 from ._layers import REDUCTIONS, Kind
 from ._worth import is_features, is_index
@@ -109,6 +110,21 @@ def normalizing_forward(
     adds_loops = kind.base is GCNConv and layer.add_self_loops
     graph, weight = route.normalized(cache, edge_index, edge_weight, x, adds_loops, adds_loops and layer.improved)
     return kind.forward(_Prepared(layer, kind, route, graph), x, edge_index, weight)
+
+
+def _scales_by_one(eps: Any, own: Any) -> bool:
+    """Whether `(1 + eps) * own` is `own`. Reading a CUDA `eps` would wait for the device."""
+    if not (isinstance(own, Tensor) and internals.is_plain(eps) and eps.is_cpu and not eps.requires_grad):
+        return False
+    return eps.dtype == own.dtype and eps.shape == (1,) and eps.item() == 0
+
+
+def unscaled_sum(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
+    """What GINConv gives to its `nn`, without the product of its default `eps`."""
+    pair = _pair(x)
+    if len(pair) != 2 or not _scales_by_one(layer.eps, pair[1]):
+        return None
+    return layer.propagate(edge_index, x=pair, size=size) + pair[1]
 
 
 def attending_forward(

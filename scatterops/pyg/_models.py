@@ -8,8 +8,8 @@ from torch.fx import GraphModule
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
-from ._hooks import Hook, ReplicaHook, ScriptHook, begin_pass, end_pass, why_not_fused
-from ._layers import is_pygs_own, kind_of
+from ._hooks import GINHook, Hook, ReplicaHook, ScriptHook, begin_pass, end_pass, why_not_fused
+from ._layers import GIN, is_pygs_own, kind_of
 
 Model = TypeVar("Model", bound=Module)
 
@@ -54,7 +54,7 @@ def accelerate(model: Model) -> Model:
         is_hooked = True
         for name in kind.hooked:
             if _is_free(layer, name) and (name != "forward" or type(layer).forward is kind.forward):
-                setattr(layer, name, Hook(layer, name))
+                setattr(layer, name, (GINHook if kind is GIN and name == "forward" else Hook)(layer, name))
         layer._replicate_for_data_parallel = ReplicaHook(layer, "_replicate_for_data_parallel")
         _keep_scriptable(layer)
     if is_hooked and begin_pass not in model._forward_pre_hooks.values():
