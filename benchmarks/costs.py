@@ -18,7 +18,7 @@ import scatterops as so
 
 from . import graphs, limit
 from .memory import peak_bytes
-from .timing import timed
+from .timing import best_in_turn
 
 
 class Cost(NamedTuple):
@@ -100,31 +100,33 @@ def memory(edges: int, device: str) -> Iterator[Cost]:
         )
 
 
+def _limits(edges: int, width: int) -> dict[str, Any]:
+    workload = graphs.make(graphs.NAMES[0], edges, "cpu")
+    src, x = (graphs.features(rows, width, torch.float32, "cpu") for rows in (edges, workload.nodes))
+    reads = {
+        "`segment_csr`": limit.read(src),
+        "`scatter`": limit.read(src, workload.order),
+        "`propagate`": limit.read(x, workload.sources[workload.order]),
+    }
+    return {name: limit.moving([read], [x]) for name, read in reads.items()}
+
+
 def growth(edges: int, device: str) -> Iterator[Cost]:
-    def best_time(call: Any) -> float:
-        return min(timed(call, device)[0] for _ in range(7))
+    """The rows, or their page tables, may fit in a cache at one size and not at the other. So the limit grows too."""
 
-    def measure(edges: int) -> dict[str, tuple[float, int]]:
-        calls = _calls(edges, 64, device)
-        return {name: (best_time(call), peak_bytes(call, device)) for name, call in calls.items()}
-
-    def limits(edges: int) -> dict[str, float]:
-        workload = graphs.make(graphs.NAMES[0], edges, device)
-        src, x = (graphs.features(rows, 64, torch.float32, device) for rows in (edges, workload.nodes))
-        reads = {
-            "`segment_csr`": limit.read(src),
-            "`scatter`": limit.read(src, workload.order),
-            "`propagate`": limit.read(x, workload.sources[workload.order]),
-        }
-        return {name: best_time(limit.moving([read], [x])) for name, read in reads.items()}
+    def measure(edges: int) -> dict[str, tuple[int, dict[str, float]]]:
+        limits, found = _limits(edges, 64) if device == "cpu" else {}, {}
+        for name, call in _calls(edges, 64, device).items():
+            contestants = {"ours": call} | ({limit.LIMIT: limits[name]} if name in limits else {})
+            times = best_in_turn(contestants, device)
+            found[name] = peak_bytes(call, device), times
+        return found
 
     small, large = measure(edges), measure(10 * edges)
-    for name in small:
-        for number, what in enumerate(("Time", "Memory")):
-            yield Cost(f"{what} of {name} at ten times the size", large[name][number] / small[name][number], 15, "x")
-    if device == "cpu":  # The rows, or their page tables, may fit in a cache at one size and not at the other.
-        after, before = limits(10 * edges), limits(edges)
-        for name in before:
-            yield Cost(
-                f"Time of the memory limit of {name} at ten times the size", after[name] / before[name], None, "x"
-            )
+    for name, (peak, times) in large.items():
+        peak_before, before = small[name]
+        yield Cost(f"Time of {name} at ten times the size", times["ours"] / before["ours"], 15, "x")
+        yield Cost(f"Memory of {name} at ten times the size", peak / peak_before, 15, "x")
+        if (least := times.get(limit.LIMIT)) is not None:
+            yield Cost(f"Time of its memory limit, for {name}", least / before[limit.LIMIT], None, "x")
+            yield Cost(f"Speed of {name} at that size, over its memory limit's", least / times["ours"], None, "x")

@@ -58,6 +58,15 @@ def timed(function: Callable[[], Any], device: str) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def best_in_turn(contestants: Contestants, device: str, rounds: int = 5) -> dict[str, float]:
+    """Each also follows itself, as in a race with large results."""
+    turns = [
+        {name: min(timed(function, device)[0] for _ in range(2)) for name, function in contestants.items()}
+        for _ in range(rounds)
+    ]
+    return {name: min(turn[name] for turn in turns) for name in contestants}
+
+
 def race(
     ours: Contestants,
     peers: Contestants,
