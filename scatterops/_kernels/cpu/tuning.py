@@ -8,7 +8,7 @@ BEYOND_CACHE = 32 << 20  # bytes. From there on, a call runs at the speed of mem
 
 
 class Tuning(NamedTuple):
-    """The defaults are Zen 4's, but for its outputs. A choice that helps one processor slows another down."""
+    """The defaults read memory as suits Zen 4. A choice that helps one processor slows another down."""
 
     cache_level: int = 2  # that rows are fetched into. L2 has room for twice as many on their way, on Zen 4.
     cache_level_of_maps: int | None = None  # where it differs for a gather or a dot product
