@@ -54,6 +54,7 @@ ZEN5 = Tuning(
     cache_level_of_maps=1,
     cache_level_of_brief_rows=1,
     bytes_ahead_to_decode=8192,
+    cached_table_bytes=1 << 20,
     bypasses_from=BEYOND_CACHE,
 )
 SKYLAKE = Tuning(
