@@ -19,10 +19,12 @@ from scatterops._kernels.cpu.target import host
 from scatterops._kernels.cpu.tuning import ZEN3
 from scatterops._kernels.prefetching import CACHE_LINE
 from scatterops._kernels.tables import Table
+from scatterops._kernels.target import Tile
 from scatterops._kernels.values import I64, U8, Value, constant, minimum
 
 LIMIT = "the memory limit"
 ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
+FAR_ROWS, FAR_BYTES = 64, 16384
 
 
 def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_all: bool) -> None:
@@ -43,6 +45,21 @@ def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_a
                     if asks_for_all:
                         host().prefetch(later + line)
                     seen.add(host().load(first + line, U8))
+        sink[0] = seen.get()
+
+
+def _touch_far_rows(rows: Table, order: Table, count: Value, sink: Table, row: Tile) -> None:
+    """The same for a processor that `fetches_far`. A row's bytes are compiled in, as its lanes, to leave no loop."""
+    lines, ahead = sorted({*range(0, row.lanes, CACHE_LINE), row.lanes - 1}), min(FAR_BYTES // row.lanes, FAR_ROWS)
+    from_both_ends = [lines[turn // 2 if turn % 2 else -1 - turn // 2] for turn in range(len(lines))]
+    for begin, end in host().ranges(count):
+        seen = Variable(0)
+        for position in loop(begin, end):
+            host().follow(order, position)
+            now, later = (rows.address + order[at] * row.lanes for at in (position, minimum(position + ahead, end - 1)))
+            for line in from_both_ends:
+                host().prefetch(later, line, level=1)
+                seen.add(host().load(now + line, U8))
         sink[0] = seen.get()
 
 
@@ -85,10 +102,12 @@ def touching(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable
         sink = device.column(1, I64)
         if order is None:
             device.launch(_touch_streams, len(array), rows, array.nbytes, sink)
+            return
+        arguments = rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink
+        if tuning().fetches_far:
+            device.launch(_touch_far_rows, len(order), *arguments, Tile(rows.row_stride))
         else:
-            device.launch(
-                _touch_rows, len(order), rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink, tuning() != ZEN3
-            )
+            device.launch(_touch_rows, len(order), *arguments, tuning() != ZEN3)
 
     return touch
 

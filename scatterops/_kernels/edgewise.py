@@ -11,7 +11,14 @@ from .faults import check_key
 from .formats import ITEM_SIZE
 from .indexing import KeyRows, first_key
 from .messages import Edge, Message
-from .prefetching import Prefetch, follow_edges, forestall_overrun, prefetch_scattered, scattered_rows_ahead
+from .prefetching import (
+    Prefetch,
+    far_rows_ahead,
+    follow_edges,
+    forestall_overrun,
+    prefetch_scattered,
+    scattered_rows_ahead,
+)
 from .tables import EDGE, HEAD, Table
 from .target import FIRST_COLUMN, Extent, Place, Row, Tile, target
 from .values import Value, constant, fold_each, maximum, minimum, select
@@ -56,7 +63,8 @@ def map_edges(mapping: Mapping, extent: Extent, tile: Tile) -> None:
 def map_one_by_one(mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: Extent, tile: Tile) -> None:
     message, out = mapping.message, mapping.out
     row_bytes = maximum(extent.heads * extent.width * ITEM_SIZE[message.tables[0].format], 1)
-    edges_ahead = scattered_rows_ahead(row_bytes, 16, 64)
+    is_far = target().fetches_far
+    edges_ahead = far_rows_ahead(row_bytes) if is_far else scattered_rows_ahead(row_bytes, 16, 64)
     for position, row in rows:
         edge = mapping.edge_at(position)
         later = mapping.edge_at(minimum(position + edges_ahead, extent.edges - 1))
@@ -64,7 +72,7 @@ def map_one_by_one(mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: 
         scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
         if mapping.order is not None:
             out.prefetch(FIRST_COLUMN, later.id)
-        ahead = prefetch_scattered(scattered, row.batch, later, extent, tile, level=target().cache_level_of_maps)
+        ahead = prefetch_scattered(scattered, row.batch, later, extent, tile, level=1 if is_far else None)
         with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):
             with grouped:
                 if out.per == HEAD:

@@ -13,11 +13,17 @@ from .values import Value, clamp, minimum
 
 CACHE_LINE = 64
 SCATTERED_BYTES_AHEAD, MOST_BYTES_AHEAD = 4096, 16384
+FAR_ROWS, FAR_BYTES = 64, 12288
 
 
 def scattered_rows_ahead(row_bytes: Value, fewest: int, most: int) -> Value:
     """Very long rows get fewer than `fewest`, or they would leave the cache again before their turn."""
     return minimum(clamp(SCATTERED_BYTES_AHEAD // row_bytes, fewest, most), MOST_BYTES_AHEAD // row_bytes + 1)
+
+
+def far_rows_ahead(row_bytes: Value) -> Value:
+    """For a processor that `fetches_far`. They fill at most a quarter of its L1."""
+    return minimum(FAR_BYTES // row_bytes + 1, FAR_ROWS)
 
 
 class Prefetch(NamedTuple):
@@ -76,6 +82,6 @@ def follow_edges(message: Message, order: Table | None, ends: list[Table | None]
 def forestall_overrun(tables: list[Table], batch: Any, edge: Edge, extent: Extent) -> None:
     """For rows that must be read in order, to keep a sum's bits. Their ends go first, which hides that order."""
     for table in tables:
-        if table.per == FEATURE and target().overruns_rows:
+        if table.per == FEATURE and target().overruns_rows and not target().fetches_far:
             last = extent.heads * extent.width * ITEM_SIZE[table.format] - 1
             table.prefetch(FIRST_COLUMN._replace(batch=batch), edge.row_of(table), last, level=1)

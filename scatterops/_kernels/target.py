@@ -102,7 +102,7 @@ class Target(abc.ABC):
     prefetches: bool  # A GPU hides latency behind other warps instead.
     overruns_rows = False  # Its own prefetcher runs past the end of a scattered row that is read in order.
     follows_edges = False  # Its own prefetcher is late with tables that have a few bytes an edge.
-    cache_level_of_maps: int | None = None
+    fetches_far = False
     run_length: int  # consecutive elements worth giving to one thread
 
     @abc.abstractmethod

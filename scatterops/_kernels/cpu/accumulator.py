@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from ..control import Variables, branch, runs, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
-from ..prefetching import Prefetch, follow_edges, prefetch_scattered, scattered_rows_ahead
+from ..prefetching import Prefetch, far_rows_ahead, follow_edges, prefetch_scattered, scattered_rows_ahead
 from ..reducers import REDUCERS, State
 from ..reductions import Segments
 from ..tables import EDGE, ROW, SOURCE
@@ -24,7 +24,18 @@ LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
 PAGES_TOGETHER = 8
 LED_ROW, LED_SOURCE_ROW = 256, 512  # bytes. Source rows are read again and again, so many are in the cache.
 BRIEF_ROW = 128  # bytes. Asking for such a row takes as many instructions as adding it.
+NEAR_ROW, NEAR_TABLE = 1024, 2 << 30  # bytes. From either on, rows that are read once lose by being fetched far.
 SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
+
+Way = Callable[[Value], Prefetch]  # what to ask for at a position
+
+
+def _either(condition: Value, first: Way, second: Way) -> Iterator[Way]:
+    with branch(condition) as (holds, fails):
+        with holds:
+            yield first
+        with fails:
+            yield second
 
 
 class Accumulator:
@@ -53,7 +64,10 @@ class Accumulator:
         )
         head_bytes = tile.vectors * tile.lanes * item or math.inf
         self.is_brief = not is_long and tile.heads * head_bytes <= BRIEF_ROW
-        self.cache_level = tuning.cache_level_of_brief_rows if self.is_brief else None
+        self.is_far: bool | Value = tuning.fetches_far and bool(self.scattered)
+        if self.is_far and tables[0].role == EDGE and not self.is_brief:
+            self.is_far = (row_bytes < NEAR_ROW) & (extent.edges * row_bytes < NEAR_TABLE)
+        self.far_rows_ahead = far_rows_ahead(row_bytes)
         fans_out = tuning.fans_out_from is not None and head_bytes >= tuning.fans_out_from
         self.may_fan_out = fans_out and self.streamed and self.is_hot and item > 1
         # The processor follows a row only as fast as it is read, so there must be little work for each byte.
@@ -79,17 +93,18 @@ class Accumulator:
             return self.row.places_from_both_ends(ITEM_SIZE[self.scattered[0].format])
         return self.row.places(self.is_hot)
 
-    def _later_edge(self, position: Value) -> Edge:
-        return self.segments.edge_at(minimum(position + self.rows_ahead, self.row.extent.edges - 1))
+    def _later_edge(self, position: Value, rows: Value) -> Edge:
+        return self.segments.edge_at(minimum(position + rows, self.row.extent.edges - 1))
 
-    def _later_brief_edge(self, position: Value, end: Value) -> Edge:
+    def _later_brief_edge(self, position: Value, rows: Value, end: Value) -> Edge:
         """For a position before `end`. One distance serves them all, which takes the bound out of their loop."""
-        return self.segments.edge_at(position + minimum(self.rows_ahead, self.row.extent.edges - end))
+        return self.segments.edge_at(position + minimum(rows, self.row.extent.edges - end))
 
-    def _ahead_of(self, position: Value, end: Value) -> Prefetch:
+    def _ahead_of(self, position: Value, end: Value, is_far: bool) -> Prefetch:
         if self.scattered:
-            later = self._later_brief_edge(position, end) if self.is_brief else self._later_edge(position)
-            row, choices = self.row, (self.leading_lines, self.cache_level)
+            rows = self.far_rows_ahead if is_far else self.rows_ahead
+            later = self._later_brief_edge(position, rows, end) if self.is_brief else self._later_edge(position, rows)
+            row, choices = self.row, (self.leading_lines, 1 if is_far else None)
             return prefetch_scattered(self.scattered, row.batch, later, row.extent, row.tile, *choices)
         return Prefetch(self.streamed, Edge(position + self.rows_ahead))
 
@@ -104,7 +119,7 @@ class Accumulator:
         first, table = FIRST_COLUMN._replace(batch=self.row.batch), self.scattered[0]
         with when((run[0] & (PAGES_TOGETHER - 1)) < len(run)):
             for ahead in range(PAGES_TOGETHER // 2, PAGES_TOGETHER * 3 // 2):
-                table.prefetch(first, self._later_edge(run[0] + ahead).row_of(table))
+                table.prefetch(first, self._later_edge(run[0] + ahead, self.rows_ahead).row_of(table))
 
     def _factors(self, edge: Edge) -> list[Value | None]:
         """The numbers that serve a whole row. LLVM would load them again after each store to scratch."""
@@ -115,17 +130,20 @@ class Accumulator:
         """Leaves the state of positions `begin:end`."""
         for place in self.row.places(self.is_hot):
             self[place] = self.reduction.identity(place.lanes)
-        in_order = functools.partial(self._ahead_of, end=end)
-        if not self.may_fan_out:
-            self._add(group, begin, end, in_order)
-            return
-        with branch(self.is_beyond_cache) as (far, near):
-            with far:
-                self._add(group, begin, end, self._fanned_out)
-            with near:
-                self._add(group, begin, end, in_order)
+        for ahead_of in self._ways_to_prefetch(end):
+            self._add(group, begin, end, ahead_of)
 
-    def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value], Prefetch]) -> None:
+    def _ways_to_prefetch(self, end: Value) -> Iterator[Way]:
+        """Each is given in its own branch, where the sizes decide between two."""
+        usual, far = (functools.partial(self._ahead_of, end=end, is_far=is_far) for is_far in (False, True))
+        if self.may_fan_out:
+            yield from _either(self.is_beyond_cache, self._fanned_out, usual)
+        elif isinstance(self.is_far, Value):
+            yield from _either(self.is_far, far, usual)
+        else:
+            yield far if self.is_far else usual
+
+    def _add(self, group: Value, begin: Value, end: Value, ahead_of: Way) -> None:
         segments = self.segments
         for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
             if not self.streamed:

@@ -70,7 +70,7 @@ class HostTarget(Target):
         self.tuning = tuning
         self.overruns_rows = tuning.overruns_rows
         self.follows_edges = tuning.follows_edges
-        self.cache_level_of_maps = tuning.cache_level_of_maps
+        self.fetches_far = tuning.fetches_far
         self.bypasses_from = tuning.bypasses_from if register_bits else None  # See `store_uncached`.
         self.converts_half = converts_half
         self.register_bits = register_bits

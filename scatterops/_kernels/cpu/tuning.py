@@ -11,8 +11,6 @@ class Tuning(NamedTuple):
     """The defaults read memory as suits Zen 4. A choice that helps one processor slows another down."""
 
     cache_level: int = 2  # that rows are fetched into. L2 has room for twice as many on their way, on Zen 4.
-    cache_level_of_maps: int | None = None  # where it differs for a gather or a dot product
-    cache_level_of_brief_rows: int | None = None  # and for a reduction of scattered rows of up to two lines
 
     # Rows that are read in order
     bytes_ahead: int = 2048
@@ -23,6 +21,7 @@ class Tuning(NamedTuple):
 
     # Rows that are read through an index
     overruns_rows: bool = True  # Its own prefetcher fetches past the end of one that is read in order.
+    fetches_far: bool = False  # and into L1, which can wait for so many lines that only the distance limits it
     finds_pages: bool = False
     takes_slabs: bool = False
     leading_lines: int | None = None  # Of a long row it asks for these alone, and the processor fetches the rest.
@@ -51,9 +50,8 @@ ZEN3 = Tuning(
 )
 ZEN4 = Tuning(cached_table_bytes=1 << 20, bypasses_from=BEYOND_CACHE)
 ZEN5 = Tuning(
-    cache_level_of_maps=1,
-    cache_level_of_brief_rows=1,
     bytes_ahead_to_decode=8192,
+    fetches_far=True,
     cached_table_bytes=1 << 20,
     bypasses_from=BEYOND_CACHE,
 )
