@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import scatterops as so
+from scatterops._kernels.cpu import accumulator, sorting
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu import sorting
 from scatterops._kernels.cpu.tuning import BEYOND_CACHE, DEFAULT, SKYLAKE, ZEN5
 
 from . import reference
@@ -43,6 +43,21 @@ def assert_every_tuning_gives_the_same_sum(tune, call, src, index, size):
 def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
     index, src = GRAPHS["power_law"](5000, 300), features((5000, width))
     assert_every_tuning_gives_the_same_sum(tune, lambda: so.scatter_sum(src, index, 0, dim_size=300), src, index, 300)
+
+
+@pytest.mark.parametrize(
+    ("edges", "width", "is_far"), [(2499, 100, True), (2500, 100, False), (9000, 32, True), (700, 256, False)]
+)
+def test_rows_that_are_read_once_are_fetched_far_unless_long_or_many(monkeypatch, tune, edges, width, is_far):
+    tune(ZEN5)
+    choices, choose = [], accumulator.fetches_far
+    monkeypatch.setattr(accumulator, "NEAR_TABLE", 1_000_000)
+    monkeypatch.setattr(accumulator, "fetches_far", lambda *facts: choices.append(choose(*facts)) or choices[-1])
+    index, src = GRAPHS["power_law"](edges, 600), features((edges, width))
+    expected, groups = expected_of("sum", src, index, 600)[0], so.Groups(index, 600)
+    for _ in range(3):  # The third is replayed.
+        reference.assert_matches(so.scatter_sum(src, groups, 0), expected, src.dtype, magnitude=1000)
+    assert set(choices) == {is_far}
 
 
 @pytest.mark.parametrize("width", [1, 3, 130])

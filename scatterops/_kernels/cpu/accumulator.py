@@ -11,13 +11,13 @@ from ..formats import ITEM_SIZE
 from ..messages import Edge
 from ..prefetching import Prefetch, far_rows_ahead, follow_edges, prefetch_scattered, scattered_rows_ahead
 from ..reducers import REDUCERS, State
-from ..reductions import Segments
+from ..reductions import Reduction, Segments
 from ..tables import EDGE, ROW, SOURCE
-from ..target import FIRST_COLUMN, Place
+from ..target import FIRST_COLUMN, Extent, Place
 from ..values import BOOL, I64, Value, call, constant, minimum
 from .chunk import Chunk
 from .target import host
-from .tuning import BEYOND_CACHE
+from .tuning import BEYOND_CACHE, Tuning
 
 STRETCH_BYTES = 16 << 10  # at most, and over half of that
 LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
@@ -27,21 +27,22 @@ BRIEF_ROW = 128  # bytes. Asking for such a row takes as many instructions as ad
 NEAR_ROW, NEAR_TABLE = 1024, 2 << 30  # bytes. From either on, rows that are read once lose by being fetched far.
 SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
 
-Way = Callable[[Value], Prefetch]  # what to ask for at a position
 
-
-def _either(condition: Value, first: Way, second: Way) -> Iterator[Way]:
-    with branch(condition) as (holds, fails):
-        with holds:
-            yield first
-        with fails:
-            yield second
+def fetches_far(reduction: Reduction, segments: Segments, extent: Extent, tuning: Tuning) -> bool:
+    """It is compiled in. In a kernel with both ways, a huge `src` can take nearly twice as long."""
+    rows = reduction.message.tables[0]
+    if not (tuning.fetches_far and segments.scattered(reduction.message.tables)):
+        return False
+    row_bytes = extent.heads * extent.width * ITEM_SIZE[rows.format]
+    return bool(
+        rows.role != EDGE or row_bytes <= BRIEF_ROW or (row_bytes < NEAR_ROW and extent.edges * row_bytes < NEAR_TABLE)
+    )
 
 
 class Accumulator:
     """The state is in registers if the row's loops are unrolled, and otherwise in a row of scratch."""
 
-    def __init__(self, chunk: Chunk, segments: Segments) -> None:
+    def __init__(self, chunk: Chunk, segments: Segments, is_far: bool) -> None:
         reduction, row, tuning = chunk.reduction, chunk.row, host().tuning
         self.reduction, self.segments, self.row = reduction, segments, row
         self.scratch, self.scratch_row = chunk.chunks.carries, chunk.tail
@@ -57,17 +58,15 @@ class Accumulator:
         self.finds_pages = tuning.finds_pages and self.scattered and self.is_hot and is_long
         item = ITEM_SIZE[tables[0].format]
         row_bytes = extent.heads * extent.width * item
-        self.rows_ahead = (
-            scattered_rows_ahead(row_bytes, 8, 32) * tuning.cache_level
-            if self.scattered
-            else (tuning.bytes_ahead if item >= 4 else tuning.bytes_ahead_to_decode) // row_bytes + 1
-        )
+        if is_far:
+            self.rows_ahead = far_rows_ahead(row_bytes)
+        elif self.scattered:
+            self.rows_ahead = scattered_rows_ahead(row_bytes, 8, 32) * tuning.cache_level
+        else:
+            self.rows_ahead = (tuning.bytes_ahead if item >= 4 else tuning.bytes_ahead_to_decode) // row_bytes + 1
         head_bytes = tile.vectors * tile.lanes * item or math.inf
         self.is_brief = not is_long and tile.heads * head_bytes <= BRIEF_ROW
-        self.is_far: bool | Value = tuning.fetches_far and bool(self.scattered)
-        if self.is_far and tables[0].role == EDGE and not self.is_brief:
-            self.is_far = (row_bytes < NEAR_ROW) & (extent.edges * row_bytes < NEAR_TABLE)
-        self.far_rows_ahead = far_rows_ahead(row_bytes)
+        self.cache_level = 1 if is_far else None
         fans_out = tuning.fans_out_from is not None and head_bytes >= tuning.fans_out_from
         self.may_fan_out = fans_out and self.streamed and self.is_hot and item > 1
         # The processor follows a row only as fast as it is read, so there must be little work for each byte.
@@ -93,18 +92,17 @@ class Accumulator:
             return self.row.places_from_both_ends(ITEM_SIZE[self.scattered[0].format])
         return self.row.places(self.is_hot)
 
-    def _later_edge(self, position: Value, rows: Value) -> Edge:
-        return self.segments.edge_at(minimum(position + rows, self.row.extent.edges - 1))
+    def _later_edge(self, position: Value) -> Edge:
+        return self.segments.edge_at(minimum(position + self.rows_ahead, self.row.extent.edges - 1))
 
-    def _later_brief_edge(self, position: Value, rows: Value, end: Value) -> Edge:
+    def _later_brief_edge(self, position: Value, end: Value) -> Edge:
         """For a position before `end`. One distance serves them all, which takes the bound out of their loop."""
-        return self.segments.edge_at(position + minimum(rows, self.row.extent.edges - end))
+        return self.segments.edge_at(position + minimum(self.rows_ahead, self.row.extent.edges - end))
 
-    def _ahead_of(self, position: Value, end: Value, is_far: bool) -> Prefetch:
+    def _ahead_of(self, position: Value, end: Value) -> Prefetch:
         if self.scattered:
-            rows = self.far_rows_ahead if is_far else self.rows_ahead
-            later = self._later_brief_edge(position, rows, end) if self.is_brief else self._later_edge(position, rows)
-            row, choices = self.row, (self.leading_lines, 1 if is_far else None)
+            later = self._later_brief_edge(position, end) if self.is_brief else self._later_edge(position)
+            row, choices = self.row, (self.leading_lines, self.cache_level)
             return prefetch_scattered(self.scattered, row.batch, later, row.extent, row.tile, *choices)
         return Prefetch(self.streamed, Edge(position + self.rows_ahead))
 
@@ -119,7 +117,7 @@ class Accumulator:
         first, table = FIRST_COLUMN._replace(batch=self.row.batch), self.scattered[0]
         with when((run[0] & (PAGES_TOGETHER - 1)) < len(run)):
             for ahead in range(PAGES_TOGETHER // 2, PAGES_TOGETHER * 3 // 2):
-                table.prefetch(first, self._later_edge(run[0] + ahead, self.rows_ahead).row_of(table))
+                table.prefetch(first, self._later_edge(run[0] + ahead).row_of(table))
 
     def _factors(self, edge: Edge) -> list[Value | None]:
         """The numbers that serve a whole row. LLVM would load them again after each store to scratch."""
@@ -130,20 +128,17 @@ class Accumulator:
         """Leaves the state of positions `begin:end`."""
         for place in self.row.places(self.is_hot):
             self[place] = self.reduction.identity(place.lanes)
-        for ahead_of in self._ways_to_prefetch(end):
-            self._add(group, begin, end, ahead_of)
+        in_order = functools.partial(self._ahead_of, end=end)
+        if not self.may_fan_out:
+            self._add(group, begin, end, in_order)
+            return
+        with branch(self.is_beyond_cache) as (far, near):
+            with far:
+                self._add(group, begin, end, self._fanned_out)
+            with near:
+                self._add(group, begin, end, in_order)
 
-    def _ways_to_prefetch(self, end: Value) -> Iterator[Way]:
-        """Each is given in its own branch, where the sizes decide between two."""
-        usual, far = (functools.partial(self._ahead_of, end=end, is_far=is_far) for is_far in (False, True))
-        if self.may_fan_out:
-            yield from _either(self.is_beyond_cache, self._fanned_out, usual)
-        elif isinstance(self.is_far, Value):
-            yield from _either(self.is_far, far, usual)
-        else:
-            yield far if self.is_far else usual
-
-    def _add(self, group: Value, begin: Value, end: Value, ahead_of: Way) -> None:
+    def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value], Prefetch]) -> None:
         segments = self.segments
         for run in runs(begin, end, LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1):
             if not self.streamed:

@@ -16,6 +16,7 @@ from ..target import Extent, Tile
 from ..values import I64
 from . import (
     abreast,
+    accumulator,
     bundles,
     bypassing,
     columns,
@@ -173,7 +174,8 @@ class HostDevice(Launcher):
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        arguments = reduction, segments, chunks, extent, tile, check, across, bundled, is_panel
+        is_far = accumulator.fetches_far(reduction, segments, extent, tuning())
+        arguments = reduction, segments, chunks, extent, tile, check, across, bundled, is_panel, is_far
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 
     def reduce_unsorted(

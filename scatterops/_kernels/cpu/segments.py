@@ -34,6 +34,7 @@ def reduce_segments(
     across: Tile | None,
     bundles: Bundles | None,
     is_panel: bool,
+    is_far: bool,
 ) -> None:
     """`across` lays the lanes across the edges, for a single column."""
     offsets = segments.offsets
@@ -53,7 +54,7 @@ def reduce_segments(
                     for number in loop(first, first + size):
                         Slabs(Chunk.at(reduction, offsets, chunks, row, number), segments, states).reduce()
         with when(size == 1):
-            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across, is_panel)
+            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across, is_panel, is_far)
     finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 
 
@@ -62,11 +63,11 @@ def _prefetch_outputs(chunk: Chunk, row: Value) -> None:
     list(Prefetch(chunk.reduction.outputs, Edge(row, row)).during(chunk.row.places()))
 
 
-def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_panel: bool) -> None:
+def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_panel: bool, is_far: bool) -> None:
     if across and staging.is_needed(chunk.reduction.message, segments):
         chunk = chunk._replace(reduction=staging.staged(chunk, segments))
     offsets, column = segments.offsets, across and Column(chunk.reduction, chunk.row, across.lanes)
-    state, stop = Accumulator(chunk, segments), chunk.stop
+    state, stop = Accumulator(chunk, segments, is_far), chunk.stop
     for group in column.groups_left(offsets, chunk.first, chunk.last, stop) if column else loop(chunk.first, stop):
         low, high = offsets[group], offsets[group + 1]
         if is_panel:
