@@ -15,6 +15,7 @@ from scatterops._kernels.buffers import HOST
 from scatterops._kernels.control import Variable, loop, runs
 from scatterops._kernels.cpu.compiler import tuning
 from scatterops._kernels.cpu.device import HostDevice
+from scatterops._kernels.cpu.rows import from_both_ends
 from scatterops._kernels.cpu.target import host
 from scatterops._kernels.cpu.tuning import ZEN3
 from scatterops._kernels.prefetching import CACHE_LINE
@@ -24,7 +25,7 @@ from scatterops._kernels.values import I64, U8, Value, constant, minimum
 
 LIMIT = "the memory limit"
 ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
-FAR_ROWS, FAR_BYTES = 64, 16384
+FAR_ROWS, FAR_BYTES = 64, 16384  # The limit keeps its own, so that a change to a kernel cannot lower it.
 
 
 def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_all: bool) -> None:
@@ -50,14 +51,14 @@ def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_a
 
 def _touch_far_rows(rows: Table, order: Table, count: Value, sink: Table, row: Tile) -> None:
     """The same for a processor that `fetches_far`. A row's bytes are compiled in, as its lanes, to leave no loop."""
-    lines, ahead = sorted({*range(0, row.lanes, CACHE_LINE), row.lanes - 1}), min(FAR_BYTES // row.lanes, FAR_ROWS)
-    from_both_ends = [lines[turn // 2 if turn % 2 else -1 - turn // 2] for turn in range(len(lines))]
+    lines = from_both_ends(sorted({*range(0, row.lanes, CACHE_LINE), row.lanes - 1}, reverse=True), 1)
+    ahead = min(FAR_BYTES // row.lanes, FAR_ROWS)
     for begin, end in host().ranges(count):
         seen = Variable(0)
         for position in loop(begin, end):
             host().follow(order, position)
             now, later = (rows.address + order[at] * row.lanes for at in (position, minimum(position + ahead, end - 1)))
-            for line in from_both_ends:
+            for line in lines:
                 host().prefetch(later, line, level=1)
                 seen.add(host().load(now + line, U8))
         sink[0] = seen.get()

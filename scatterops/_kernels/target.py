@@ -102,7 +102,7 @@ class Target(abc.ABC):
     prefetches: bool  # A GPU hides latency behind other warps instead.
     overruns_rows = False  # Its own prefetcher runs past the end of a scattered row that is read in order.
     follows_edges = False  # Its own prefetcher is late with tables that have a few bytes an edge.
-    fetches_far = False
+    fetches_far = False  # It takes scattered rows into L1, from far ahead.
     run_length: int  # consecutive elements worth giving to one thread
 
     @abc.abstractmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from ..control import loop, unrolled
 from ..prefetching import CACHE_LINE
@@ -11,6 +11,7 @@ from ..target import Extent, Place, Row, Tile
 from ..values import BOOL, Value, constant, minimum
 
 HOT_UNROLL = 4
+Part = TypeVar("Part")
 
 
 class HostRow(Row):
@@ -67,11 +68,11 @@ class HostRow(Row):
         """A cache line's worth from each end by turns, in a row whose numbers have `item` bytes."""
         in_line = self._vectors_in_a_line(item)
         if self.tile.heads and self.tile.vectors:
-            yield from _from_both_ends(list(self.places()), in_line)
+            yield from from_both_ends(list(self.places()), in_line)
             return
         for head in self.heads():
             if self.tile.vectors:
-                yield from _from_both_ends(list(self.places_in(head)), in_line)
+                yield from from_both_ends(list(self.places_in(head)), in_line)
             else:
                 yield from self._loop_from_both_ends(head, in_line)
 
@@ -100,7 +101,7 @@ def _across_heads(place: Place, heads: int, width: int) -> Place:
     return place._replace(head=head, lane_heads=tuple(column // width - head for column in in_lanes))
 
 
-def _from_both_ends(places: list[Place], run: int) -> list[Place]:
-    if len(places) < 2 * run:
-        return places
-    return places[:run] + places[-run:] + _from_both_ends(places[run:-run], run)
+def from_both_ends(parts: list[Part], run: int) -> list[Part]:
+    if len(parts) < 2 * run:
+        return parts
+    return parts[:run] + parts[-run:] + from_both_ends(parts[run:-run], run)

@@ -21,7 +21,7 @@ class Tuning(NamedTuple):
 
     # Rows that are read through an index
     overruns_rows: bool = True  # Its own prefetcher fetches past the end of one that is read in order.
-    fetches_far: bool = False  # and into L1, which can wait for so many lines that only the distance limits it
+    fetches_far: bool = False  # Its L1 can wait for so many lines that rows go there, from far ahead.
     finds_pages: bool = False
     takes_slabs: bool = False
     leading_lines: int | None = None  # Of a long row it asks for these alone, and the processor fetches the rest.
