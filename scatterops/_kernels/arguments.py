@@ -1,7 +1,7 @@
 """Splits a kernel's arguments into a signature, which is compiled in, and 64-bit words, which are passed.
 
 Integers and a table's address and strides are words. Lists and named tuples are taken apart.
-Anything else, such as a string, a bool, None or a `Tile`, selects a specialisation.
+Anything else, such as a string, a bool, None, a `Fixed` or a `Tile`, selects a specialisation.
 """
 
 from __future__ import annotations
@@ -13,7 +13,11 @@ from .formats import ITEM_SIZE
 from .tables import Table
 from .target import Tile
 from .unknowns import Unknown
-from .values import Value
+from .values import Value, as_value
+
+
+class Fixed(int):
+    """An integer that is compiled in. The kernel still gets a `Value`."""
 
 
 def pack(arguments: Iterable[Any], words: list[int]) -> tuple[Any, ...]:
@@ -39,6 +43,8 @@ def unpack(signature: Iterable[Any], words: Iterator[Value]) -> list[Any]:
     for entry in signature:
         if entry is int:
             arguments.append(next(words))
+        elif type(entry) is Fixed:
+            arguments.append(as_value(entry))
         elif type(entry) is not tuple:
             arguments.append(entry)
         elif entry[0] is Table:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 
-from ..control import Variables, branch, runs, when
+from ..control import Variable, Variables, branch, runs, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
 from ..prefetching import Prefetch, far_rows_ahead, follow_edges, prefetch_scattered, scattered_rows_ahead
@@ -66,6 +65,7 @@ class Accumulator:
             self.rows_ahead = (tuning.bytes_ahead if item >= 4 else tuning.bytes_ahead_to_decode) // row_bytes + 1
         head_bytes = tile.vectors * tile.lanes * item or math.inf
         self.is_brief = not is_long and tile.heads * head_bytes <= BRIEF_ROW
+        self.brief_rows_ahead = Variable(self.rows_ahead)
         self.cache_level = 1 if is_far else None
         fans_out = tuning.fans_out_from is not None and head_bytes >= tuning.fans_out_from
         self.may_fan_out = fans_out and self.streamed and self.is_hot and item > 1
@@ -95,13 +95,18 @@ class Accumulator:
     def _later_edge(self, position: Value) -> Edge:
         return self.segments.edge_at(minimum(position + self.rows_ahead, self.row.extent.edges - 1))
 
-    def _later_brief_edge(self, position: Value, end: Value) -> Edge:
-        """For a position before `end`. One distance serves them all, which takes the bound out of their loop."""
-        return self.segments.edge_at(position + minimum(self.rows_ahead, self.row.extent.edges - end))
+    def _later_brief_edge(self, position: Value) -> Edge:
+        return self.segments.edge_at(position + self.brief_rows_ahead.get())
 
-    def _ahead_of(self, position: Value, end: Value) -> Prefetch:
+    def _look_no_further(self, end: Value) -> None:
+        """Keeps a group's later edges in range, which takes that bound out of its loop."""
+        edges = self.row.extent.edges
+        with when(end > edges - self.rows_ahead, likely=False):
+            self.brief_rows_ahead.set(edges - end)
+
+    def _ahead_of(self, position: Value) -> Prefetch:
         if self.scattered:
-            later = self._later_brief_edge(position, end) if self.is_brief else self._later_edge(position)
+            later = self._later_brief_edge(position) if self.is_brief else self._later_edge(position)
             row, choices = self.row, (self.leading_lines, self.cache_level)
             return prefetch_scattered(self.scattered, row.batch, later, row.extent, row.tile, *choices)
         return Prefetch(self.streamed, Edge(position + self.rows_ahead))
@@ -128,15 +133,16 @@ class Accumulator:
         """Leaves the state of positions `begin:end`."""
         for place in self.row.places(self.is_hot):
             self[place] = self.reduction.identity(place.lanes)
-        in_order = functools.partial(self._ahead_of, end=end)
+        if self.scattered and self.is_brief:
+            self._look_no_further(end)
         if not self.may_fan_out:
-            self._add(group, begin, end, in_order)
+            self._add(group, begin, end, self._ahead_of)
             return
         with branch(self.is_beyond_cache) as (far, near):
             with far:
                 self._add(group, begin, end, self._fanned_out)
             with near:
-                self._add(group, begin, end, in_order)
+                self._add(group, begin, end, self._ahead_of)
 
     def _add(self, group: Value, begin: Value, end: Value, ahead_of: Callable[[Value], Prefetch]) -> None:
         segments = self.segments

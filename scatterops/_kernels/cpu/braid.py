@@ -83,6 +83,7 @@ class Braid:
                 self._step([Edge(begin + step) for begin in begins])
             steps.set(maximum(steps.get(), until))
             group, state_at = self.groups[strand], functools.partial(self.states.load, strand)
-            self._chunk(strand).close(state_at, group, self.offsets[group], self.offsets[group + 1], is_hot=True)
+            chunk = self._chunk(strand)
+            chunk.close(state_at, chunk.piece_of(group, self.offsets), is_hot=True)
             self._open(strand, group + 1)
             soonest.set(self._soonest())

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..control import branch, when
+from ..control import Variable, branch, loop, when
 from ..merge_path import Chunks
 from ..reducers import State
 from ..reductions import Reduction
 from ..tables import Table
 from ..target import Place
-from ..values import Value, minimum, select
+from ..values import I64, U64, Value, maximum, minimum, select
 from . import bypassing
 from .occupancy import leaves_empty_groups
 from .rows import HostRow
+
+
+class Piece(NamedTuple):
+    """The positions of a group that lie in one chunk."""
+
+    group: Value
+    begin: Value
+    end: Value
+    is_whole: Value
 
 
 class Chunk(NamedTuple):
@@ -43,14 +52,36 @@ class Chunk(NamedTuple):
     def bypasses_cache(self) -> Value | None:
         return bypassing.suits_reduction(self.reduction, self.row.extent, self.row.tile)
 
-    def close(self, state_at: Callable[[Place], State], group: Value, low: Value, high: Value, is_hot: bool) -> None:
-        """Finishes a group at positions `low:high`, or keeps its state if another chunk has some of it."""
-        with branch((low >= self.begin) & (group < self.last), likely=True) as (whole, split):
-            with whole, when((low < high) | (not leaves_empty_groups(self.reduction))):
+    def piece_of(self, group: Value, offsets: Table) -> Piece:
+        low, high = offsets[group], offsets[group + 1]
+        is_whole = (low >= self.begin) & (group < self.last)
+        return Piece(group, maximum(low, self.begin), minimum(high, self.end), is_whole)
+
+    def pieces(self, offsets: Table) -> Iterator[Piece]:
+        """Loops over its groups. Each end is found a turn early, so that a wrong guess of it is noticed sooner."""
+
+        def end_of(group: Value) -> Value:
+            offset = offsets[minimum(group + 1, self.row.extent.groups)]
+            return minimum(offset.view(U64), self.end).view(I64)  # It is in range even if the offsets have changed.
+
+        first_whole = self.first + (offsets[self.first] < self.begin).to(I64)
+        whole_groups = maximum(self.last - first_whole, 0)
+        begin, end = Variable(self.begin), Variable(end_of(self.first))
+        for group in loop(self.first, self.stop):
+            piece = Piece(group, begin.get(), end.get(), (group - first_whole).below(whole_groups))
+            begin.set(piece.end)
+            end.set(end_of(group + 1))
+            yield piece
+
+    def close(self, state_at: Callable[[Place], State], piece: Piece, is_hot: bool) -> None:
+        """Finishes a group, or keeps its state if another chunk has some of it."""
+        group, count = piece.group, piece.end - piece.begin
+        with branch(piece.is_whole, likely=True) as (whole, split):
+            with whole, when((count > 0) | (not leaves_empty_groups(self.reduction))):
                 for outputs in bypassing.each_way(self.reduction.outputs, self.bypasses_cache()):
                     reduction = self.reduction._replace(outputs=outputs)
                     for place in self.row.places(is_hot):
-                        reduction.finish(state_at(place), place, group, high - low, self.row.extent.edges)
+                        reduction.finish(state_at(place), place, group, count, self.row.extent.edges)
             with split:
                 kept = select(group < self.last, self.chunks.head(self.row.batch, self.number), self.tail)
                 for place in self.row.places():

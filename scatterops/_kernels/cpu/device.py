@@ -133,6 +133,7 @@ class HostDevice(Launcher):
         self.reduce(reduction, segments, extent, check=False)
 
     def map_tiled(self, mapping: Mapping, extent: Extent, tile: Tile) -> None:
+        extent = tiling.with_fixed_row(extent, tile)
         if abreast.edges_abreast(mapping, tile) > 1:
             self.launch_rows(abreast.map_abreast, extent.edges, extent, tile, mapping, extent, tile)
             return
@@ -175,6 +176,7 @@ class HostDevice(Launcher):
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
         is_far = accumulator.fetches_far(reduction, segments, extent, tuning())
+        extent = tiling.with_fixed_row(extent, tile)
         arguments = reduction, segments, chunks, extent, tile, check, across, bundled, is_panel, is_far
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 

@@ -10,7 +10,7 @@ from ..messages import Edge
 from ..prefetching import Prefetch
 from ..reductions import Reduction, Segments, States
 from ..target import Extent, Tile
-from ..values import Value, as_value, maximum, minimum
+from ..values import Value, as_value, minimum
 from . import staging
 from .accumulator import Accumulator
 from .braid import Braid
@@ -54,7 +54,11 @@ def reduce_segments(
                     for number in loop(first, first + size):
                         Slabs(Chunk.at(reduction, offsets, chunks, row, number), segments, states).reduce()
         with when(size == 1):
-            _reduce_alone(Chunk.at(reduction, offsets, chunks, row, first), segments, across, is_panel, is_far)
+            chunk = Chunk.at(reduction, offsets, chunks, row, first)
+            if across:
+                _reduce_column(chunk, segments, across.lanes)
+            else:
+                _reduce_rows(chunk, segments, is_panel, is_far)
     finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 
 
@@ -63,21 +67,24 @@ def _prefetch_outputs(chunk: Chunk, row: Value) -> None:
     list(Prefetch(chunk.reduction.outputs, Edge(row, row)).during(chunk.row.places()))
 
 
-def _reduce_alone(chunk: Chunk, segments: Segments, across: Tile | None, is_panel: bool, is_far: bool) -> None:
-    if across and staging.is_needed(chunk.reduction.message, segments):
+def _reduce_column(chunk: Chunk, segments: Segments, lanes: int) -> None:
+    if staging.is_needed(chunk.reduction.message, segments):
         chunk = chunk._replace(reduction=staging.staged(chunk, segments))
-    offsets, column = segments.offsets, across and Column(chunk.reduction, chunk.row, across.lanes)
-    state, stop = Accumulator(chunk, segments, is_far), chunk.stop
-    for group in column.groups_left(offsets, chunk.first, chunk.last, stop) if column else loop(chunk.first, stop):
-        low, high = offsets[group], offsets[group + 1]
+    column = Column(chunk.reduction, chunk.row, lanes)
+    for group in column.groups_left(segments.offsets, chunk.first, chunk.last, chunk.stop):
+        piece = chunk.piece_of(group, segments.offsets)
+        state = column.state_of(piece.begin, piece.end)
+        chunk.close(lambda _: state, piece, is_hot=False)  # noqa: B023
+
+
+def _reduce_rows(chunk: Chunk, segments: Segments, is_panel: bool, is_far: bool) -> None:
+    state = Accumulator(chunk, segments, is_far)
+    for piece in chunk.pieces(segments.offsets):
         if is_panel:
             bypasses = chunk.bypasses_cache()
             with contextlib.nullcontext() if bypasses is None else when(~bypasses):
-                _prefetch_outputs(chunk, group + GROUPS_AHEAD)
+                _prefetch_outputs(chunk, piece.group + GROUPS_AHEAD)
         if rows := chunk.reduction.output_rows:
-            _prefetch_outputs(chunk, rows[minimum(group + GROUPS_AHEAD, chunk.row.extent.groups - 1)])
-        if column:
-            state[column.place] = column.state_of(maximum(low, chunk.begin), minimum(high, chunk.end))
-        else:
-            state.reduce(group, maximum(low, chunk.begin), minimum(high, chunk.end))
-        chunk.close(state.__getitem__, group, low, high, state.is_hot)
+            _prefetch_outputs(chunk, rows[minimum(piece.group + GROUPS_AHEAD, chunk.row.extent.groups - 1)])
+        state.reduce(piece.group, piece.begin, piece.end)
+        chunk.close(state.__getitem__, piece, state.is_hot)

@@ -67,10 +67,10 @@ class Slabs:
 
     def _close(self, group: Value, begin: Value) -> None:
         """A group that ends in the slab from `begin`, or has no row in it."""
-        low, high, last = self.segments.offsets[group], self.segments.offsets[group + 1], self._end_of(group) - 1
-        has_rows = last >= maximum(low, begin)
-        state_at = functools.partial(self._state_after, (last - begin) & (ROWS - 1), -has_rows.to(I64))
-        self.chunk.close(state_at, group, low, high, is_hot=True)
+        piece = self.chunk.piece_of(group, self.segments.offsets)
+        has_rows = piece.end > maximum(piece.begin, begin)
+        state_at = functools.partial(self._state_after, (piece.end - 1 - begin) & (ROWS - 1), -has_rows.to(I64))
+        self.chunk.close(state_at, piece, is_hot=True)
 
     def reduce(self) -> None:
         chunk = self.chunk

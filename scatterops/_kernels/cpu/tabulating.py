@@ -43,6 +43,7 @@ def reduce_if_suited(
     rows = extent.batches * slices * unsorted.rows_in_slice(extent.groups, slices)
     table = reduction.outputs[0].address if is_in_place else device.aligned_scratch(rows * row_bytes)
     banks = banking.Banks.allocate(device, extent, slices, row_bytes, has_few_groups) if is_banked else None
+    extent = tiling.with_fixed_row(extent, tile)
     arguments = reduction, keys, key_rows, States.at(table, row_bytes), banks, slices, extent, tile, check
     device.launch_rows(unsorted.reduce_unsorted, items, extent, tile, *arguments, is_stacked, finishes_early)
     return True

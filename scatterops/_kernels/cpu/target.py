@@ -58,7 +58,15 @@ YIELD_WORD, CLAIMS_WORD, FIRST_ARGUMENT = range(ZEROED_WORDS, ZEROED_WORDS + 3)
 
 
 def _pointer(address: Value, kind: ir.Type) -> ir.Value:
-    return builder().inttoptr(address.node, kind.as_pointer())
+    return builder().bitcast(_byte_pointer(address.node), kind.as_pointer())
+
+
+def _byte_pointer(address: ir.Value) -> ir.Value:
+    """A sum becomes a base and offsets. As an integer, each address in a loop would get a counter of its own."""
+    if getattr(address, "opname", None) == "add" and not isinstance(address.operands[0], ir.Constant):
+        base, offset = address.operands
+        return builder().gep(_byte_pointer(base), [offset])
+    return builder().inttoptr(address, ir_type(U8).as_pointer())
 
 
 class HostTarget(Target):

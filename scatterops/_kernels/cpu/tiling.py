@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
+from ..arguments import Fixed
 from ..formats import FP8_LARGEST, ITEM_SIZE
 from ..messages import Message
 from ..reducers import REDUCERS
@@ -50,6 +51,14 @@ def for_edges(message: Message, out: Table, extent: Extent, cost: int) -> Tile:
     heads = operator.index(extent.heads)
     runs = -(-heads // min(HEADS_ABREAST, UNROLLED_VECTORS // tile.vectors))
     return tile._replace(heads_abreast=-(-heads // runs))
+
+
+def with_fixed_row(extent: Extent, tile: Tile) -> Extent:
+    """A width that is compiled in frees registers. Odd widths share a kernel, or each would wait for its own."""
+    heads, width = _row(extent)
+    if not tile.vectors or 2 * width % tile.lanes:
+        return extent
+    return extent._replace(heads=Fixed(heads) if tile.heads else heads, width=Fixed(width))
 
 
 def _in_one_vector(message: Message, extent: Extent) -> Tile | None:
