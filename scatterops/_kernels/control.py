@@ -67,10 +67,10 @@ def repeat(condition: Callable[[], Value]) -> Iterator[None]:
 
 
 def _keep_rolled(module: ir.Module) -> ir.MDValue:
-    """Kernels unroll by hand where it pays. LLVM's own unrolling triples the compile time and slows short groups."""
-    option = module.add_metadata(["llvm.loop.unroll.disable"])
+    """Kernels unroll and vectorise by hand. LLVM's unrolling triples the compile time, and its gathers are slow."""
+    options = ["llvm.loop.unroll.disable"], ["llvm.loop.vectorize.enable", ir.IntType(1)(0)]
     node = ir.MDValue(module, [], name=str(len(module.metadata)))
-    node.operands = (node, option)
+    node.operands = (node, *map(module.add_metadata, options))
     return node
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .control import Variable, loop, repeat, runs, search, when
+from .control import Variable, branch, loop, repeat, runs, search, when
 from .faults import Fault, check_ascent, check_entry, check_key, check_offset
 from .tables import Table
 from .target import Extent, Tile, target
@@ -83,35 +83,39 @@ def expand_offsets(offsets: Table, keys: Table, span: Span, values: Table | None
 def _expand_run(
     offsets: Table, keys: Table, span: Span, values: Table | None, outer: Value, begin: Value, end: Value
 ) -> None:
-    first, base, lanes = outer * (span.groups + 1), outer * span.edges, min(target().run_length, FILL_LANES)
-    passed = Variable(search(span.groups + 1, lambda entry: offsets[first + entry] <= begin))
-    position, stop, room = Variable(begin), Variable(begin), maximum(end - begin - lanes, 0)
+    offsets, keys = offsets.from_row(outer * (span.groups + 1)), keys.from_row(outer * span.edges)
+    passed = Variable(search(span.groups + 1, lambda entry: offsets[entry] <= begin))
+    position, lanes = Variable(begin), min(target().run_length, FILL_LANES)
 
     def key_of(group: Value) -> Value:
         return (outer * span.groups + group if values is None else values[group]).to(keys.format)
 
-    def following() -> Value:
-        return offsets[first + minimum(passed.get(), span.groups)]
-
-    def has_room() -> Value:
-        stop.set(following())
-        return (passed.get() - 1).below(span.groups) & (stop.get() - begin).below(room)
+    def overfill() -> None:
+        """Writing on past its end, which later groups overwrite, saves a short group its loop."""
+        room, last = maximum(end - begin - lanes, 0), Variable(select(passed.get() > 0, span.groups, -1))
+        for _ in repeat(lambda: passed.get() <= last.get()):
+            stop = offsets[passed.get()]
+            with branch((stop - begin).below(room), likely=True) as (has_room, is_cramped):
+                with has_room:
+                    spread = key_of(passed.get() - 1).spread(lanes)
+                    keys[position.get()] = spread
+                    with when(stop - position.get() > lanes, likely=False):
+                        for edge in loop(position.get() + lanes, stop, lanes):
+                            keys[edge] = spread
+                    position.set(stop)
+                    passed.add(1)
+                with is_cramped:
+                    last.set(-1)
 
     for _ in repeat(lambda: position.get() < end):
-        if lanes > 1:  # Writing on past its end, which later groups overwrite, saves a short group its loop.
-            for _ in repeat(has_room):
-                spread = key_of(passed.get() - 1).spread(lanes)
-                keys[base + position.get()] = spread
-                for edge in loop(position.get() + lanes, stop.get(), lanes):
-                    keys[base + edge] = spread
-                position.set(stop.get())
-                passed.add(1)
+        if lanes > 1:
+            overfill()
         group, key = passed.get() - 1, Variable(constant(NO_GROUP if values is None else 0, keys.format))
-        until = select(group < span.groups, clamp(following(), position.get(), end), end)
+        until = select(group < span.groups, clamp(offsets[minimum(passed.get(), span.groups)], position.get(), end), end)
         with when(group.below(span.groups), likely=True):
             key.set(key_of(group))
         for run in runs(position.get(), until, lanes):
-            keys[base + run[0]] = key.get().spread(len(run))
+            keys[run[0]] = key.get().spread(len(run))
         position.set(until)
         passed.add(1)
 

@@ -48,6 +48,10 @@ class Table:
         address = self.address + column * ITEM_SIZE[self.format]
         return Table(address, self.batch_stride, self.row_stride, self.format, self.role, self.per)
 
+    def from_row(self, row: Value) -> Table:
+        address = self.address + row * self.row_stride
+        return Table(address, self.batch_stride, self.row_stride, self.format, self.role, self.per)
+
     def batch(self, number: Value) -> Table:
         return Table(self.address + number * self.batch_stride, 0, self.row_stride, self.format, self.role, self.per)
 

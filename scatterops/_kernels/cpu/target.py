@@ -122,6 +122,11 @@ class HostTarget(Target):
         store.set_metadata("nontemporal", builder().module.add_metadata([ir_type(I32)(1)]))
         self.settle(value)
 
+    def clear(self, address: Value, size: Value) -> None:
+        """C's `memset` need not read a line before it fills it, as our stores would."""
+        start = Value(self._data(address, ir_type(U8)), I64)
+        call("llvm.memset.p0.i64", None, start, constant(0, U8), size, constant(False, BOOL))
+
     def local(self, count: int) -> Table:
         """Words on this thread's stack, for when the kernel computes which of them it wants."""
         with builder().goto_entry_block():

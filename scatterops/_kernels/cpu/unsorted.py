@@ -73,10 +73,9 @@ class _Totals:
         if tile.heads and tile.vectors:
             stride = row_bytes(reduction, extent._replace(heads=tile.heads), tile)
         self.reduction, self.row, self.states = reduction, row, States.at(states.address_of(first), stride)
-        source, end = reduction.message.tables[0], self.states.address_of(1)
+        source = reduction.message.tables[0]
         self.run_length = COLUMN_RUN if tile == SINGLE_COLUMN or isinstance(source, Stacked) else 1
-        counts = Table(end - ITEM_SIZE[reduction.position], 0, stride, reduction.position)
-        self.counts = counts if REDUCERS[reduction.reducer].needs_count else None
+        self.reducer = REDUCERS[reduction.reducer]
         streamed = [table for table in reduction.message.tables if table.role == EDGE]
         item = ITEM_SIZE[source.format]
         has_short_rows = 0 < tile.heads * tile.vectors * tile.lanes * item <= CACHE_LINE
@@ -85,12 +84,20 @@ class _Totals:
             self.followed = source.columns(row.batch)
         self.rows_ahead = BYTES_AHEAD // (extent.heads * extent.width * item) + 1
 
+    def _count(self, group: Value) -> Table:
+        """A table of one entry. Found from its row's address, it needs no register of its own."""
+        end = self.states.address_of(group) + self.states.rows.row_stride
+        return Table(end + -ITEM_SIZE[self.reduction.position], 0, 0, self.reduction.position)
+
     def clear(self, begin: Any, end: Value) -> None:
+        if not any(number for number, _ in self.reducer.identity(self.reduction.message.work, self.reduction.position)):
+            host().clear(self.states.address_of(begin), (end - begin) * self.states.rows.row_stride)
+            return
         for group in unrolled(begin, end, self.run_length):
             for place in self.row.places():
                 self.states.store(place, group, self.reduction.identity(place.lanes))
-            if self.counts:
-                self.counts[group] = 0
+            if self.reducer.needs_count:
+                self._count(group)[0] = 0
 
     def prefetch(self, group: Value) -> None:
         """Asks for each cache line of a row, unless it seldom or never crosses into a second."""
@@ -99,26 +106,32 @@ class _Totals:
         for offset in [*range(0, size - 1, CACHE_LINE), size - 1] if crosses else [0]:
             host().prefetch(self.states.address_of(group), offset, level=1)
 
-    def _fetch(self, edges: list[Value]) -> list[list[Value | None]]:
-        if self.run_length == 1:
-            return [[]]
-        (place,), tables = self.row.places(), self.reduction.message.tables
-        if isinstance(tables[0], Stacked) and len(edges) == HEIGHT:
-            return [[bits] for bits in tables[0].fetch_square(place, edges[0])]
-        return [[table.fetch(place, edge) if table.role == EDGE else None for table in tables] for edge in edges]
+    def _fetch(self, edges: list[Value]) -> tuple[Reduction, list[list[Value | None]]]:
+        """Each edge's operands, and the reduction that takes them. A run of a lone column is decoded as one vector."""
+        reduction, message, tables = self.reduction, self.reduction.message, self.reduction.message.tables
+        if len(edges) == 1:
+            return reduction, [[]]
+        (place,) = self.row.places()
+        if isinstance(tables[0], Stacked):
+            return reduction, [[bits] for bits in tables[0].fetch_square(place, edges[0])]
+        if len(tables) == 1 and message.reads_floats_by_edge:
+            numbers = tables[0].decode(tables[0].fetch_rows(place, edges[0], len(edges))).to(message.work)
+            decoded = message._replace(operands=[Table(0, 0, 0, message.work)])
+            return reduction._replace(message=decoded), [[number] for number in numbers.scalars()]
+        return reduction, [[t.fetch(place, edge) if t.role == EDGE else None for t in tables] for edge in edges]
 
     def add(self, keys: Table, first: Any, edges: list[Value], check: bool, bank: Bank | None) -> None:
         """All loads come before the stores, so that none waits to learn where a store goes."""
-        groups, reduction, tallies = self.row.extent.groups, self.reduction, Variable(0)
-        for edge, key, bits in zip(edges, [keys[first + edge] for edge in edges], self._fetch(edges), strict=True):
+        groups, tallies, (reduction, fetched) = self.row.extent.groups, Variable(0), self._fetch(edges)
+        for edge, key, bits in zip(edges, [keys[first + edge] for edge in edges], fetched, strict=True):
             if check:
                 require(key.below(groups), Fault.INDEX, keys, first + edge, key, groups)
             with when(key.below(groups), likely=True):
                 for place in Prefetch(self.prefetched, Edge(edge + self.rows_ahead)).during(self.row.places(True)):
                     state = self.states.load(reduction, place, key)
                     self.states.store(place, key, reduction.step(state, place, Edge(edge, key), bits))
-                if self.counts:
-                    self.counts[key] = self.counts[key] + 1
+                if self.reducer.needs_count:
+                    self._count(key)[0] = self._count(key)[0] + 1
                 if bank:
                     tallies.set(tallies.get() | bank.tally(key))
         if bank:
@@ -145,10 +158,10 @@ class _Totals:
             return (state[0].to(F64),) if is_banked else state
 
         extent, reduction, stride = self.row.extent, self.reduction, rows_in_slice(self.row.extent.groups, slices)
-        count = Variable(self.counts[group] if self.counts else 0)
-        if self.counts:
+        count = Variable(self._count(group)[0] if self.reducer.needs_count else 0)
+        if self.reducer.needs_count:
             for part in later_slices():
-                count.add(self.counts[group + part * stride])
+                count.add(self._count(group + part * stride)[0])
         for own in self.row.places():
             place = own._replace(lanes=own.lanes * together)
             state = self.states.load(reduction, place, group)
