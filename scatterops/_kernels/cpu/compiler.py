@@ -71,6 +71,8 @@ def emit_kernel(
 ) -> None:
     # Without the instruction, LLVM would call a float16 routine that the process may not have.
     converts_half = cpu.has("f16c") or cpu.triple.startswith(("aarch64", "arm64"))
+    # Or LLVM would call `memset` for a loop of a few stores. llvmlite's own `add` does not know this attribute.
+    set.add(builder.function.attributes, '"no-builtins"')
     host = HostTarget(Value(job, I64), tuned, converts_half, cpu.register_bits)
     emit(builder, host, lambda: kernel(*unpack(signature, map(host.word, itertools.count(FIRST_ARGUMENT)))))
 

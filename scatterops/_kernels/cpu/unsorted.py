@@ -31,6 +31,7 @@ EDGES_AHEAD, BYTES_AHEAD = 48, 2048
 FINISHED_TOGETHER = 8
 COLUMN_RUN = HEIGHT  # edges. A stack then reads squares, and banks its sums when a lone column would.
 CLEARED_TOGETHER = 1 << 20  # bytes, from which all threads clear a lone table
+WORTH_A_CALL = 1024  # bytes to clear
 ROWS_APART = 64  # between slices, or threads with few groups would write to the same cache lines
 
 
@@ -90,10 +91,12 @@ class _Totals:
         return Table(end + -ITEM_SIZE[self.reduction.position], 0, 0, self.reduction.position)
 
     def clear(self, begin: Any, end: Value) -> None:
+        left, size = Variable(begin), (end - begin) * self.states.rows.row_stride
         if not any(number for number, _ in self.reducer.identity(self.reduction.message.work, self.reduction.position)):
-            host().clear(self.states.address_of(begin), (end - begin) * self.states.rows.row_stride)
-            return
-        for group in unrolled(begin, end, self.run_length):
+            with when(size >= WORTH_A_CALL, likely=False):
+                host().clear(self.states.address_of(begin), size)
+                left.set(end)
+        for group in unrolled(left.get(), end, self.run_length):
             for place in self.row.places():
                 self.states.store(place, group, self.reduction.identity(place.lanes))
             if self.reducer.needs_count:
@@ -122,8 +125,9 @@ class _Totals:
 
     def add(self, keys: Table, first: Any, edges: list[Value], check: bool, bank: Bank | None) -> None:
         """All loads come before the stores, so that none waits to learn where a store goes."""
-        groups, tallies, (reduction, fetched) = self.row.extent.groups, Variable(0), self._fetch(edges)
-        for edge, key, bits in zip(edges, [keys[first + edge] for edge in edges], fetched, strict=True):
+        groups, tallies, found = self.row.extent.groups, Variable(0), [keys[first + edge] for edge in edges]
+        reduction, fetched = self._fetch(edges)
+        for edge, key, bits in zip(edges, found, fetched, strict=True):
             if check:
                 require(key.below(groups), Fault.INDEX, keys, first + edge, key, groups)
             with when(key.below(groups), likely=True):
