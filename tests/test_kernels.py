@@ -9,6 +9,7 @@ import scatterops as so
 from scatterops._frameworks.numpy import NUMPY
 from scatterops._frameworks.registry import framework_of
 from scatterops._kernels.cpu import device as host
+from scatterops._kernels.cpu.compiler import compiled
 from scatterops._primitives.folding import STABLE
 from scatterops._primitives.grouped import REDUCE_GRADIENT
 
@@ -51,6 +52,15 @@ def test_every_tiling_of_a_row(device, width):
     out = device.make(start)
     so.scatter_sum(device.make(src), so.Groups(device.make(index), 300), 0, out)
     reference.assert_matches(device.read(out), start + expected_of("sum", src, index, 300)[0], src.dtype, magnitude=300)
+
+
+def test_odd_widths_share_a_kernel_and_round_ones_do_not():
+    def compiles(width):
+        before, src = compiled.cache_info().misses, features((50, width), np.float64)
+        np.testing.assert_allclose(so.segment_csr(src[::2], np.array([0, 25], np.int16))[0], src[::2].sum(0))
+        return compiled.cache_info().misses > before
+
+    assert [compiles(width) for width in (41, 43, 44)] == [True, False, True]
 
 
 @pytest.mark.parametrize("width", [130, 260])

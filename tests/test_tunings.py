@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import accumulator, sorting
 from scatterops._kernels.cpu import device as host
+from scatterops._kernels.cpu import lookahead, sorting
 from scatterops._kernels.cpu.tuning import BEYOND_CACHE, DEFAULT, SKYLAKE, ZEN5
 
 from . import reference
@@ -50,9 +50,9 @@ def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
 )
 def test_rows_that_are_read_once_are_fetched_far_unless_long_or_many(monkeypatch, tune, edges, width, is_far):
     tune(ZEN5)
-    choices, choose = [], accumulator.fetches_far
-    monkeypatch.setattr(accumulator, "NEAR_TABLE", 1_000_000)
-    monkeypatch.setattr(accumulator, "fetches_far", lambda *facts: choices.append(choose(*facts)) or choices[-1])
+    choices, choose = [], lookahead.fetches_far
+    monkeypatch.setattr(lookahead, "NEAR_TABLE", 1_000_000)
+    monkeypatch.setattr(lookahead, "fetches_far", lambda *facts: choices.append(choose(*facts)) or choices[-1])
     index, src = GRAPHS["power_law"](edges, 600), features((edges, width))
     expected, groups = expected_of("sum", src, index, 600)[0], so.Groups(index, 600)
     for _ in range(3):  # The third is replayed.

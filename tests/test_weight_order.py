@@ -5,6 +5,7 @@ import pytest
 
 import scatterops as so
 from scatterops._kernels.cpu import locality, reordering
+from scatterops._kernels.cpu.tuning import DEFAULT, ZEN5
 
 from .graphs import GRAPHS, with_sources
 from .libraries import BFLOAT16, E4M3
@@ -20,7 +21,7 @@ def copies(monkeypatch):
 
 
 @pytest.fixture
-def assert_same_bits(monkeypatch, copies):
+def assert_same_bits(monkeypatch, tune, copies):
     """Of the arrays that a function gives without a copy, and with one for a graph of any size."""
     stop_replaying(monkeypatch)
 
@@ -28,8 +29,10 @@ def assert_same_bits(monkeypatch, copies):
         looked_up = bits_of(function())
         assert not copies
         monkeypatch.setattr(locality, "LARGE", 0)
-        for least in ("FEWEST_EDGES", "FEWEST_BYTES", "SAMPLE"):
+        for least in ("FEWEST_BYTES", "SAMPLE"):
             monkeypatch.setattr(reordering, least, 0)
+        tune(DEFAULT._replace(copies_weights_from=0))
+        stop_replaying(monkeypatch)
         assert bits_of(function()) == looked_up
         assert len(copies) == copying_calls
 
@@ -74,13 +77,15 @@ def test_weights_for_each_head_or_feature_are_not_copied(assert_same_bits, weigh
     assert_same_bits(lambda: [so.propagate(x, ends, weight)], copying_calls=0)
 
 
-def test_each_large_call_looks_at_its_own_order(copies):
+@pytest.mark.parametrize(("tuning", "are_enough"), [(DEFAULT, True), (ZEN5, False)], ids=["default", "zen5"])
+def test_each_large_call_looks_at_its_own_order(tune, copies, tuning, are_enough):
     """Small calls of the same kind have been planned before, and the graphs differ in their entries alone."""
+    tune(tuning)
     nodes, edges, rng = 90_000, 600_000, np.random.default_rng(0)
     x, weight, sources = numbers(nodes, 48), numbers(edges), np.sort(rng.integers(0, nodes, edges))
     for _ in range(3):
         so.propagate(x[:9], so.Graph(rng.integers(0, 9, (2, 20)), 9), weight[:20])
-    for reach, is_copied in [(nodes, True), (100, False)] * 3:
+    for reach, is_copied in [(nodes, are_enough), (100, False)] * 3:
         targets = (sources + rng.integers(0, reach, edges)) % nodes
         copies.clear()
         found = so.propagate(x, so.Graph(np.stack([sources, targets]), nodes), weight)

@@ -111,7 +111,8 @@ def _expand_run(
         if lanes > 1:
             overfill()
         group, key = passed.get() - 1, Variable(constant(NO_GROUP if values is None else 0, keys.format))
-        until = select(group < span.groups, clamp(offsets[minimum(passed.get(), span.groups)], position.get(), end), end)
+        following = offsets[minimum(passed.get(), span.groups)]
+        until = select(group < span.groups, clamp(following, position.get(), end), end)
         with when(group.below(span.groups), likely=True):
             key.set(key_of(group))
         for run in runs(position.get(), until, lanes):

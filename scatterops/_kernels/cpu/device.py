@@ -16,11 +16,11 @@ from ..target import Extent, Tile
 from ..values import I64
 from . import (
     abreast,
-    accumulator,
     bundles,
     bypassing,
     columns,
     dots,
+    lookahead,
     occupancy,
     panels,
     reordering,
@@ -128,7 +128,7 @@ class HostDevice(Launcher):
             for part in panels.in_turn(self, reduction, segments, extent, nodes):
                 self._reduce(*part, False, extent.heads * extent.width, is_panel=True)
             return
-        if reordering.is_worthwhile(reduction, segments, extent, nodes):
+        if reordering.is_worthwhile(reduction, segments, extent, nodes, tuning()):
             reduction, segments = reordering.with_weights_in_order(self, reduction, segments, extent)
         self.reduce(reduction, segments, extent, check=False)
 
@@ -175,7 +175,7 @@ class HostDevice(Launcher):
         cuts = self.scratch(8 * (count + 1) + 2 * extent.batches * count * row_bytes + 64)
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
-        is_far = accumulator.fetches_far(reduction, segments, extent, tuning())
+        is_far = lookahead.fetches_far(reduction, segments, extent, tuning())
         extent = tiling.with_fixed_row(extent, tile)
         arguments = reduction, segments, chunks, extent, tile, check, across, bundled, is_panel, is_far
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)

@@ -17,9 +17,10 @@ from ..target import FIRST_COLUMN, Extent
 from ..values import Value, minimum
 from . import locality
 from .target import host
+from .tuning import Tuning
 
 TOGETHER, EDGES_AHEAD = 8, 96
-FEWEST_EDGES, FEWEST_BYTES = 1 << 19, 4 << 20  # Fewer weights, or fewer bytes of rows, share the cache well enough.
+FEWEST_BYTES = 4 << 20  # Fewer bytes of rows share the cache with the weights well enough.
 SAMPLE = 4096  # edges
 
 
@@ -46,7 +47,7 @@ def out_of_order(ordered: Table, order: Table, column: Table, edges: Value) -> N
             column[edge] = bits
 
 
-def is_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> bool:
+def is_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nodes: int, tuning: Tuning) -> bool:
     """Whether `propagate` should copy its weights. An arg, or a gradient through one, needs the order anyway."""
     (x, *factors), numbers = reduction.message.tables, nodes * extent.heads * extent.width
     weights = [table for table in factors if table.role == EDGE]
@@ -56,7 +57,7 @@ def is_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, node
         and all(table.per == ROW for table in factors)
         and (numbers >= locality.LARGE or extent.edges >= locality.LARGE)
         and numbers * ITEM_SIZE[x.format] >= FEWEST_BYTES
-        and extent.edges >= FEWEST_EDGES
+        and extent.edges >= tuning.copies_weights_from
         and locality.are_mostly_new(segments.order, extent.edges, SAMPLE, CACHE_LINE // ITEM_SIZE[weights[0].format])
     )
 

@@ -86,5 +86,5 @@ def _reduce_rows(chunk: Chunk, segments: Segments, is_panel: bool, is_far: bool)
                 _prefetch_outputs(chunk, piece.group + GROUPS_AHEAD)
         if rows := chunk.reduction.output_rows:
             _prefetch_outputs(chunk, rows[minimum(piece.group + GROUPS_AHEAD, chunk.row.extent.groups - 1)])
-        state.reduce(piece.group, piece.begin, piece.end)
+        state.reduce(piece)
         chunk.close(state.__getitem__, piece, state.is_hot)

@@ -30,6 +30,7 @@ class Tuning(NamedTuple):
     # The index itself
     follows_edges: bool = False  # for a processor that is late with the edges' ends, weights and narrow rows too
     partitions_from: int = 1 << 18  # groups whose cursors overflow L2
+    copies_weights_from: int = 1 << 19  # edges. Fewer weights are looked up among the rows.
 
     # Outputs
     cached_table_bytes: int = 256 << 10  # A smaller table of unsorted totals needs no prefetch.
@@ -52,6 +53,7 @@ ZEN4 = Tuning(cached_table_bytes=1 << 20, bypasses_from=BEYOND_CACHE)
 ZEN5 = Tuning(
     bytes_ahead_to_decode=8192,
     fetches_far=True,
+    copies_weights_from=1 << 22,
     cached_table_bytes=1 << 20,
     bypasses_from=BEYOND_CACHE,
 )
