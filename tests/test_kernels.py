@@ -9,14 +9,14 @@ import scatterops as so
 from scatterops._frameworks.numpy import NUMPY
 from scatterops._frameworks.registry import framework_of
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu.compiler import compiled
+from scatterops._kernels.cpu import launching
 from scatterops._primitives.folding import STABLE
 from scatterops._primitives.grouped import REDUCE_GRADIENT
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
 from .libraries import BFLOAT16, E4M3, E5M2
-from .paths import between_guard_pages
+from .paths import between_guard_pages, calls_to
 from .samples import expected_of, features
 from .specialisations import stop_replaying
 
@@ -54,13 +54,14 @@ def test_every_tiling_of_a_row(device, width):
     reference.assert_matches(device.read(out), start + expected_of("sum", src, index, 300)[0], src.dtype, magnitude=300)
 
 
-def test_odd_widths_share_a_kernel_and_round_ones_do_not():
-    def compiles(width):
-        before, src = compiled.cache_info().misses, features((50, width), np.float64)
-        np.testing.assert_allclose(so.segment_csr(src[::2], np.array([0, 25], np.int16))[0], src[::2].sum(0))
-        return compiled.cache_info().misses > before
-
-    assert [compiles(width) for width in (41, 43, 44)] == [True, False, True]
+def test_odd_widths_share_a_kernel_and_round_ones_do_not(monkeypatch):
+    stop_replaying(monkeypatch)
+    kernels = calls_to(monkeypatch, launching, "compiled")
+    for width in (41, 43, 44):
+        src = features((50, width), np.float64)
+        np.testing.assert_allclose(so.segment_csr(src, np.array([0, 50]))[0], src.sum(0))
+    first, second, round_one = kernels
+    assert first == second != round_one
 
 
 @pytest.mark.parametrize("width", [130, 260])

@@ -1,5 +1,7 @@
 """Each processor's tuning, on whichever processor runs the tests."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ from scatterops._kernels.cpu.tuning import BEYOND_CACHE, DEFAULT, SKYLAKE, ZEN5
 from . import reference
 from .graphs import GRAPHS, offsets_of
 from .libraries import BFLOAT16, E5M2
-from .paths import bits_of
+from .paths import between_guard_pages, bits_of
 from .samples import expected_of, features
 from .specialisations import TUNINGS
 
@@ -76,6 +78,18 @@ def test_prefetching_for_the_edges_keeps_the_bits(tune, other, width):
         results.append(bits_of(found))
     np.testing.assert_array_equal(found[-2], x[target])
     assert results[0] == results[1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("cached_table_bytes", [0, 1 << 20])
+@pytest.mark.parametrize("edges", [5, 35, 36, 37, 40_001])
+def test_narrow_rows_are_gathered_with_prefetching_and_without(tune, edges, cached_table_bytes):
+    """Neither a sample of the index nor a later edge may lie beyond it."""
+    tune(DEFAULT._replace(cached_table_bytes=cached_table_bytes))
+    x, shuffled = features((900, 3)), GRAPHS["power_law"](edges, 900)
+    for index in (shuffled, np.sort(shuffled)):
+        for at_end in (False, True):
+            np.testing.assert_array_equal(so.gather(x, between_guard_pages(index, at_end), 0), x[index])
 
 
 @pytest.mark.parametrize(

@@ -60,19 +60,31 @@ def map_edges(mapping: Mapping, extent: Extent, tile: Tile) -> None:
     map_one_by_one(mapping, target().rows(extent.edges, extent, tile), extent, tile)
 
 
-def map_one_by_one(mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: Extent, tile: Tile) -> None:
+def map_one_by_one(
+    mapping: Mapping, rows: Iterable[tuple[Value, Row]], extent: Extent, tile: Tile, prefetches: Value | None = None
+) -> None:
+    """`prefetches` lets a kernel over narrow rows decide that as it runs."""
     message, out = mapping.message, mapping.out
     row_bytes = maximum(extent.heads * extent.width * ITEM_SIZE[message.tables[0].format], 1)
     is_far = target().fetches_far
     edges_ahead = far_rows_ahead(row_bytes) if is_far else scattered_rows_ahead(row_bytes, 16, 64)
-    for position, row in rows:
-        edge = mapping.edge_at(position)
+    scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
+
+    def ahead_of(position: Value, row: Row) -> Prefetch:
         later = mapping.edge_at(minimum(position + edges_ahead, extent.edges - 1))
-        mapping.follow(row.batch, position)
-        scattered = [table for table in message.tables if table.role != EDGE and tile.lanes > 1 and target().prefetches]
         if mapping.order is not None:
             out.prefetch(FIRST_COLUMN, later.id)
-        ahead = prefetch_scattered(scattered, row.batch, later, extent, tile, level=1 if is_far else None)
+        return prefetch_scattered(scattered, row.batch, later, extent, tile, level=1 if is_far else None)
+
+    for position, row in rows:
+        edge = mapping.edge_at(position)
+        mapping.follow(row.batch, position)
+        if prefetches is None:
+            ahead = ahead_of(position, row)
+        else:
+            with when(prefetches, likely=False):
+                list(ahead_of(position, row).during(row.places()))
+            ahead = Prefetch([], edge)
         with branch(edge.group.below(extent.groups), likely=True) as (grouped, alone):
             with grouped:
                 if out.per == HEAD:

@@ -10,8 +10,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from ..control import branch, loop, when
-from ..edgewise import Mapping, map_one_by_one
+from ..control import branch, when
+from ..edgewise import Mapping
 from ..formats import ITEM_SIZE
 from ..prefetching import CACHE_LINE
 from ..reducers import REDUCERS
@@ -65,6 +65,14 @@ def suits_reduction(reduction: Reduction, extent: Extent, tile: Tile) -> Value |
     return is_aligned & fills_lines & is_large(out, rows_read + extent.groups, extent, host().tuning)
 
 
+def suits_mapping(mapping: Mapping, extent: Extent, tile: Tile, may_bypass: Value) -> Value | None:
+    """None where no size would. Exponentials are too slow to gain."""
+    if mapping.order or mapping.message.has_exponential:
+        return None
+    is_aligned = _is_aligned([mapping.out], extent, tile)
+    return None if is_aligned is None else is_aligned & (may_bypass != 0)
+
+
 def each_way(outs: list[Table], bypasses: Value | None) -> Iterator[list[Table]]:
     """The tables to write to, in each branch."""
     if bypasses is None:
@@ -75,14 +83,3 @@ def each_way(outs: list[Table], bypasses: Value | None) -> Iterator[list[Table]]
             yield [_Uncached(out.address, out.batch_stride, out.row_stride, out.format) for out in outs]
         with through:
             yield outs
-
-
-def map_rows(mapping: Mapping, extent: Extent, tile: Tile, may_bypass: Value) -> None:
-    """`may_bypass` says that the output is large, and not in fresh pages. Exponentials are too slow to gain."""
-    may_gain = mapping.order is None and not mapping.message.has_exponential
-    is_aligned = _is_aligned([mapping.out], extent, tile) if may_gain else None
-    bypasses = None if is_aligned is None else is_aligned & (may_bypass != 0)
-    for begin, end, row in host().row_ranges(extent.edges, extent, tile):
-        own = mapping.in_batch(row.batch, extent)
-        for (out,) in each_way([mapping.out], bypasses):
-            map_one_by_one(own._replace(out=out), ((edge, row) for edge in loop(begin, end)), extent, tile)

@@ -37,6 +37,7 @@ from .compiler import tuning
 from .filling import is_contiguous
 from .launching import ITEMS_FOR_A_THREAD, WORTH_THREADS, Launcher
 from .locality import LARGE
+from .mapping import map_rows
 from .segments import reduce_segments
 from .slicing import NARROW, NARROW_REDUCERS
 from .winners import write_to_winners
@@ -140,7 +141,7 @@ class HostDevice(Launcher):
         middle = mapping.out.address + extent.edges // 2 * mapping.out.row_stride
         is_large = bypassing.is_large(mapping.out, extent.edges, extent, tuning())
         may_bypass = self.is_present(middle) if is_large else 0
-        self.launch_rows(bypassing.map_rows, extent.edges, extent, tile, mapping, extent, tile, may_bypass)
+        self.launch_rows(map_rows, extent.edges, extent, tile, mapping, extent, tile, may_bypass)
 
     def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
         dots.map_in_best_order(self, mapping, extent, by_target, nodes)
