@@ -54,7 +54,7 @@ def test_every_tiling_of_a_row(device, width):
     reference.assert_matches(device.read(out), start + expected_of("sum", src, index, 300)[0], src.dtype, magnitude=300)
 
 
-def test_odd_widths_share_a_kernel_and_round_ones_do_not(monkeypatch):
+def test_only_a_multiple_of_half_a_vector_has_a_kernel_of_its_own(monkeypatch):
     stop_replaying(monkeypatch)
     kernels = calls_to(monkeypatch, launching, "compiled")
     for width in (41, 43, 44):

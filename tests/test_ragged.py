@@ -6,14 +6,9 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._frameworks.numpy import NUMPY
-from scatterops._kernels.buffers import HOST
+from scatterops._kernels import cache
 from scatterops._kernels.cpu import ragged
-from scatterops._kernels.cpu.chunk import Chunk
-from scatterops._kernels.cpu.device import HostDevice
-from scatterops._kernels.cpu.target import host
-from scatterops._kernels.tables import Table
-from scatterops._kernels.values import I64, as_value
+from scatterops._kernels.cpu.tuning import DEFAULT
 
 from . import reference
 from .libraries import BFLOAT16
@@ -28,34 +23,31 @@ def uneven_index(groups=GROUPS):
     return np.repeat(np.arange(groups), lengths)
 
 
-def judge(offsets, groups, verdict):
-    for _ in host().each(1):
-        chunk = Chunk(None, None, None, None, as_value(0), offsets[0], groups, offsets[groups])
-        verdict[0] = ragged.is_ragged(chunk, offsets).to(I64)
-
-
 @pytest.mark.parametrize(
-    ("lengths", "is_ragged"),
+    ("lengths", "width", "is_masked"),
     [
-        (np.bincount(uneven_index()), True),
-        ([2, 3, 4] * 9, True),
-        ([2, 3, 4] * 5, False),
-        ([3] * 40, False),
-        ([3] * 5 + [2] + [3] * 30, False),
-        ([4, 5, 6] * 9, False),
-        ([0, 1] * 20, False),
+        (np.bincount(uneven_index(300)), 3, True),
+        ([2, 3, 4] * 9, 8, True),
+        ([2, 3, 4] * 9, 9, False),
+        ([2, 3, 4] * 5, 3, False),
+        ([3] * 40, 3, False),
+        ([3] * 5 + [2] + [3] * 30, 3, False),
+        ([4, 5, 6] * 9, 3, False),
+        ([0, 1] * 20, 3, False),
     ],
 )
-def test_only_many_short_uneven_groups_are_masked(lengths, is_ragged):
-    offsets, verdict = np.cumsum([0, *lengths], dtype=np.int64), np.full(1, -1, np.int64)
-    tables = [Table(array.ctypes.data, 0, 8, I64) for array in (offsets, verdict)]
-    HostDevice(HOST, NUMPY.allocate).launch(judge, 1, tables[0], len(lengths), tables[1])
-    assert verdict[0] == is_ragged
+def test_only_many_short_uneven_groups_are_masked(monkeypatch, tune, lengths, width, is_masked):
+    """Here masked rows are left out, to show the way taken. No other test has this tuning, and nothing is stored."""
+    monkeypatch.setattr(cache, "cached", lambda kernel, signature, context, build: build())
+    monkeypatch.setattr(ragged, "positions", lambda piece, lanes: ())
+    tune(DEFAULT._replace(bytes_ahead=2047))
+    found = so.segment_csr(np.ones((sum(lengths), width), np.float32), np.cumsum([0, *lengths]))
+    np.testing.assert_array_equal(found[:, 0], 0 if is_masked else lengths)
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(2, np.float64), (3, np.float32), (7, np.int32), (16, BFLOAT16)])
 @pytest.mark.parametrize("name", ["sum", "mul", "max"])
-def test_a_masked_row_counts_once(name, width, dtype):
+def test_masked_groups_match_the_reference(name, width, dtype):
     """In order and through a `Groups`, with a NaN that must stay in its own group."""
     rng, ascending = np.random.default_rng(1), uneven_index()
     values = [-1, 2, 3] if dtype == np.int32 else [-1, 0.5, 2] * 30 + [np.nan]

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import scatterops as so
+from scatterops._kernels import cache
 from scatterops._kernels.cpu import device as host
 from scatterops._kernels.cpu import lookahead, sorting
+from scatterops._kernels.cpu.target import HostTarget
 from scatterops._kernels.cpu.tuning import BEYOND_CACHE, DEFAULT, SKYLAKE, ZEN5
+from scatterops._kernels.values import constant
 
 from . import reference
 from .graphs import GRAPHS, offsets_of
@@ -78,6 +81,32 @@ def test_prefetching_for_the_edges_keeps_the_bits(tune, other, width):
         results.append(bits_of(found))
     np.testing.assert_array_equal(found[-2], x[target])
     assert results[0] == results[1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("width", [3, 24, 100])
+@pytest.mark.parametrize("edges", [9, 5000])
+@pytest.mark.parametrize("tuning", [DEFAULT, ZEN5], ids=["default", "zen5"])
+def test_looking_ahead_stops_at_the_end_of_the_order(tune, tuning, edges, width):
+    tune(tuning)
+    index, src, size = GRAPHS["power_law"](edges, edges // 3), features((edges, width)), edges // 3
+    order = between_guard_pages(np.argsort(index, kind="stable"), at_end=True)
+    found = so.scatter_sum(src, so.Groups._of(index, offsets_of(index, size), order, size), 0)
+    reference.assert_matches(found, expected_of("sum", src, index, size)[0], src.dtype, magnitude=1000)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "step", "is_prefetched"),
+    [(9000, 4, 1, False), (9000, 4, 3, True), (9000, 4, -1, True), (900, 4, -1, False), (900, 16, 1, True)],
+)
+def test_which_gathered_rows_are_prefetched(monkeypatch, tune, rows, width, step, is_prefetched):
+    """Here a prefetch marks its row. No other test has this tuning, and nothing is stored."""
+    monkeypatch.setattr(cache, "cached", lambda kernel, signature, context, build: build())
+    monkeypatch.setattr(HostTarget, "prefetch", lambda self, row, *_: self.store(row, constant(1, "float32")))
+    tune(DEFAULT._replace(cached_table_bytes=10_000))
+    x = np.zeros((rows, width), np.float32)
+    so.gather(x, np.arange(rows)[::step], 0)
+    assert x.any() == is_prefetched
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

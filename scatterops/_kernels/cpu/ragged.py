@@ -1,6 +1,6 @@
 """Short groups of uneven length, whose loops the processor cannot foresee.
 
-Their narrow rows are taken a fixed number at a time, and those past a group's end are masked. The bits are the same.
+Their narrow rows are taken a fixed number at a time, and those past a group's end are masked. The order is the same.
 """
 
 from __future__ import annotations

@@ -54,7 +54,7 @@ def for_edges(message: Message, out: Table, extent: Extent, cost: int) -> Tile:
 
 
 def with_fixed_row(extent: Extent, tile: Tile) -> Extent:
-    """A width that is compiled in frees registers. Odd widths share a kernel, or each would wait for its own."""
+    """Compiles in a multiple of half a vector, which frees registers. Other widths share a kernel."""
     heads, width = _row(extent)
     if not tile.vectors or 2 * width % tile.lanes:
         return extent
