@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from scatterops._kernels import cache
 from scatterops._kernels.cpu import device as host
 from scatterops._kernels.cpu import launching, replay
 
@@ -60,3 +61,10 @@ def tune(monkeypatch):
         monkeypatch.setattr(replay, "plans_for", functools.cache(lambda *kind: replay.Plans()))
 
     return use
+
+
+@pytest.fixture
+def tune_apart(monkeypatch, tune):
+    """For a test that alters kernels. None is stored, and a tuning that no other test has keeps them to itself."""
+    monkeypatch.setattr(cache, "cached", lambda kernel, signature, context, build: build())
+    return tune

@@ -8,7 +8,6 @@ import pytest
 
 import scatterops as so
 from scatterops._frameworks.numpy import aligned_bytes
-from scatterops._kernels import cache
 from scatterops._kernels.cpu import compiler, launching, pages
 from scatterops._kernels.cpu.target import HostTarget
 from scatterops._kernels.cpu.tuning import ZEN3
@@ -56,13 +55,12 @@ def test_the_bits_are_the_same(tune, shape, dtype):
 
 
 @pytest.fixture
-def writes_zeros(monkeypatch, tune):
-    """From 100,000 bytes. That shows which way a call took. No other test has this tuning, and nothing is stored."""
-    monkeypatch.setattr(cache, "cached", lambda kernel, signature, context, build: build())
+def writes_zeros(monkeypatch, tune_apart):
+    """From 100,000 bytes. That shows which way a call took."""
     monkeypatch.setattr(
         HostTarget, "store_uncached", lambda self, at, value: self.store(at, constant(0, value.kind, value.lanes))
     )
-    tune(ZEN3._replace(bypasses_from=100_000))
+    tune_apart(ZEN3._replace(bypasses_from=100_000))
 
 
 def rows_at(offset, rows, stride, width, batches=1, gap=0):

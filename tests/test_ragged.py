@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels import cache
 from scatterops._kernels.cpu import ragged
 from scatterops._kernels.cpu.tuning import DEFAULT
 
@@ -36,11 +35,10 @@ def uneven_index(groups=GROUPS):
         ([0, 1] * 20, 3, False),
     ],
 )
-def test_only_many_short_uneven_groups_are_masked(monkeypatch, tune, lengths, width, is_masked):
-    """Here masked rows are left out, to show the way taken. No other test has this tuning, and nothing is stored."""
-    monkeypatch.setattr(cache, "cached", lambda kernel, signature, context, build: build())
+def test_only_many_short_uneven_groups_are_masked(monkeypatch, tune_apart, lengths, width, is_masked):
+    """Here masked rows are left out, to show the way taken."""
     monkeypatch.setattr(ragged, "positions", lambda piece, lanes: ())
-    tune(DEFAULT._replace(bytes_ahead=2047))
+    tune_apart(DEFAULT._replace(bytes_ahead=2047))
     found = so.segment_csr(np.ones((sum(lengths), width), np.float32), np.cumsum([0, *lengths]))
     np.testing.assert_array_equal(found[:, 0], 0 if is_masked else lengths)
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels import cache
 from scatterops._kernels.cpu import device as host
 from scatterops._kernels.cpu import lookahead, sorting
 from scatterops._kernels.cpu.target import HostTarget
@@ -99,11 +98,10 @@ def test_looking_ahead_stops_at_the_end_of_the_order(tune, tuning, edges, width)
     ("rows", "width", "step", "is_prefetched"),
     [(9000, 4, 1, False), (9000, 4, 3, True), (9000, 4, -1, True), (900, 4, -1, False), (900, 16, 1, True)],
 )
-def test_which_gathered_rows_are_prefetched(monkeypatch, tune, rows, width, step, is_prefetched):
-    """Here a prefetch marks its row. No other test has this tuning, and nothing is stored."""
-    monkeypatch.setattr(cache, "cached", lambda kernel, signature, context, build: build())
+def test_which_gathered_rows_are_prefetched(monkeypatch, tune_apart, rows, width, step, is_prefetched):
+    """Here a prefetch marks its row."""
     monkeypatch.setattr(HostTarget, "prefetch", lambda self, row, *_: self.store(row, constant(1, "float32")))
-    tune(DEFAULT._replace(cached_table_bytes=10_000))
+    tune_apart(DEFAULT._replace(cached_table_bytes=10_000))
     x = np.zeros((rows, width), np.float32)
     so.gather(x, np.arange(rows)[::step], 0)
     assert x.any() == is_prefetched

@@ -60,7 +60,7 @@ def prefetch_scattered(
         if table.per == HEAD:
             for head in (0, (tile.joined[0] if tile.joined else extent.heads) - 1):
                 table.prefetch(first._replace(head=head), row, level=level)
-        elif table.per == ROW or 0 < tile.heads * tile.vectors * tile.lanes * item <= 16:
+        elif table.per == ROW or 0 < tile.unrolled_lanes * item <= 16:
             table.prefetch(first, row, level=level)
         elif leading_lines:
             for line in range(leading_lines):

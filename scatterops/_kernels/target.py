@@ -33,6 +33,11 @@ class Tile(NamedTuple):
     heads_abreast: int = 1  # heads whose dot products are summed in one vector
     joined: tuple[int, int] | None = None  # the true heads and width of a row that is covered as one head
 
+    @property
+    def unrolled_lanes(self) -> int:
+        """Of a whole row, or 0 where a loop covers it."""
+        return self.heads * self.vectors * self.lanes
+
     def vectors_in(self, width: Any) -> Any:
         return self.vectors or (width + (self.lanes - 1)) // self.lanes
 

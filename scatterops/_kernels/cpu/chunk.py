@@ -52,6 +52,11 @@ class Chunk(NamedTuple):
     def bypasses_cache(self) -> Value | None:
         return bypassing.suits_reduction(self.reduction, self.row.extent, self.row.tile)
 
+    def end_of(self, group: Value, offsets: Table) -> Value:
+        """It is in range for any group from `first` on, even if the offsets have changed."""
+        offset = offsets[minimum(group + 1, self.row.extent.groups)]
+        return minimum(offset.view(U64), self.end).view(I64)
+
     def piece_of(self, group: Value, offsets: Table) -> Piece:
         low, high = offsets[group], offsets[group + 1]
         is_whole = (low >= self.begin) & (group < self.last)
@@ -59,18 +64,13 @@ class Chunk(NamedTuple):
 
     def pieces(self, offsets: Table) -> Iterator[Piece]:
         """Loops over its groups. Each end is found a turn early, so that a wrong guess of it is noticed sooner."""
-
-        def end_of(group: Value) -> Value:
-            offset = offsets[minimum(group + 1, self.row.extent.groups)]
-            return minimum(offset.view(U64), self.end).view(I64)  # It is in range even if the offsets have changed.
-
         first_whole = self.first + (offsets[self.first] < self.begin).to(I64)
         whole_groups = maximum(self.last - first_whole, 0)
-        begin, end = Variable(self.begin), Variable(end_of(self.first))
+        begin, end = Variable(self.begin), Variable(self.end_of(self.first, offsets))
         for group in loop(self.first, self.stop):
             piece = Piece(group, begin.get(), end.get(), (group - first_whole).below(whole_groups))
             begin.set(piece.end)
-            end.set(end_of(group + 1))
+            end.set(self.end_of(group + 1, offsets))
             yield piece
 
     def close(self, state_at: Callable[[Place], State], piece: Piece, is_hot: bool) -> None:

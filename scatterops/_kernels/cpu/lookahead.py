@@ -46,7 +46,7 @@ class Lookahead:
         if tuning.streams_unaided:
             streamed = [t for t in streamed if ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2]
         self.streamed = streamed if tile.lanes >= 8 and not self.scattered else []
-        is_long = not 0 < tile.heads * tile.vectors * tile.lanes <= SHORT_ROW
+        is_long = not 0 < tile.unrolled_lanes <= SHORT_ROW
         self.finds_pages = tuning.finds_pages and self.scattered and is_hot and is_long
         item = ITEM_SIZE[tables[0].format]
         row_bytes = extent.heads * extent.width * item

@@ -19,7 +19,7 @@ SAMPLES, SAMPLED_EDGES = 4, 32
 def _needs_prefetching(mapping: Mapping, extent: Extent, tile: Tile, begin: Value, end: Value) -> Value | None:
     """Narrow rows do not if they are few, or come nearly in order. None where they always do."""
     column_bytes = sum(ITEM_SIZE[table.format] for table in mapping.message.tables if table.role == GROUP)
-    is_narrow = 0 < tile.heads * tile.vectors * tile.lanes * column_bytes <= WIDEST_ROW
+    is_narrow = 0 < tile.unrolled_lanes * column_bytes <= WIDEST_ROW
     if mapping.sources or mapping.order or mapping.message.has_exponential or not is_narrow:
         return None
     table_bytes = extent.groups * extent.heads * extent.width * column_bytes

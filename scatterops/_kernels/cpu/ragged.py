@@ -20,7 +20,7 @@ SAMPLE, FEWEST_CHANGES = 16, 5  # groups, and how many of them differ from the o
 
 def suits(chunk: Chunk) -> bool:
     tile, item = chunk.row.tile, ITEM_SIZE[chunk.reduction.message.tables[0].format]
-    return tile.lanes > 1 and 0 < tile.heads * tile.vectors * tile.lanes * item <= WIDEST_ROW
+    return tile.lanes > 1 and 0 < tile.unrolled_lanes * item <= WIDEST_ROW
 
 
 def is_ragged(chunk: Chunk, offsets: Table) -> Value:

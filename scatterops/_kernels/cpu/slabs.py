@@ -60,7 +60,7 @@ class Slabs:
                     self.states.store(number, place, states[turn])
 
     def _end_of(self, group: Value) -> Value:
-        return minimum(self.segments.offsets[minimum(group + 1, self.chunk.stop)], self.chunk.end)
+        return self.chunk.end_of(group, self.segments.offsets)
 
     def _state_after(self, number: Value, mask: Value, place: Place) -> State:
         return self._masked(self.states.load(number, place), mask)

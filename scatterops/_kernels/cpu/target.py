@@ -135,10 +135,7 @@ class HostTarget(Target):
 
     def prefetch(self, address: Value, offset: Any = 0, level: int | None = None) -> None:
         read, locality, data = (constant(flag, I32) for flag in (0, 4 - (level or self.tuning.cache_level), 1))
-        # Added as an integer, an offset gets a register. The loads share a computed one, but a constant needs none.
-        if isinstance(offset, Value):
-            address, offset = address + offset, 0
-        pointer = builder().gep(_pointer(address, ir_type(U8)), [as_value(offset).node])
+        pointer = _pointer(address + offset, ir_type(U8))
         call("llvm.prefetch.p0", None, Value(pointer, I64), read, locality, data)
 
     def follow(self, table: Table, row: Value, batch: Any = 0) -> None:

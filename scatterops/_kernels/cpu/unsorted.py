@@ -79,7 +79,7 @@ class _Totals:
         self.reducer = REDUCERS[reduction.reducer]
         streamed = [table for table in reduction.message.tables if table.role == EDGE]
         item = ITEM_SIZE[source.format]
-        has_short_rows = 0 < tile.heads * tile.vectors * tile.lanes * item <= CACHE_LINE
+        has_short_rows = 0 < tile.unrolled_lanes * item <= CACHE_LINE
         self.followed, self.prefetched = (streamed, []) if has_short_rows else ([], streamed)
         if isinstance(source, Stacked):
             self.followed = source.columns(row.batch)
