@@ -1,5 +1,7 @@
 """Softmax and logsumexp of short rows, which the CPU takes in several passes and maps side by side."""
 
+import decimal
+
 import numpy as np
 import pytest
 
@@ -54,7 +56,11 @@ def test_groups_of_every_length(size, graph, grouping):
 @pytest.mark.parametrize("grouping", GROUPINGS)
 @pytest.mark.parametrize(
     ("width", "dtype"),
-    [*((width, np.float32) for width in range(2, 8)), (1, BFLOAT16), (3, BFLOAT16), (1, np.float64), (2, np.float64)],
+    [
+        *((width, np.float32) for width in range(2, 9)),
+        *((width, BFLOAT16) for width in (1, 3, 8)),
+        *((width, np.float64) for width in (1, 2, 3, 6, 8)),
+    ],
 )
 def test_short_rows_within_longer_ones(width, dtype, grouping):
     src = scores((EDGES, 9), dtype)[:, 1 : 1 + width]
@@ -121,17 +127,37 @@ def test_a_hub_does_not_stall():
     assert total == pytest.approx(np.log(edges), rel=1e-7)
 
 
-def test_the_logarithm_is_within_a_unit_in_the_last_place():
-    """No call shows it alone, since a total has the rounding of its exponentials."""
+def errors_in_last_places(name, arguments):
+    """Of the kernels' `exp` or `log`. No call shows one alone, since a total has the rounding of its exponentials."""
 
-    def logarithms(source, out, vectors):
+    def apply(name, kind, source, out, vectors):
         for vector in host().each(vectors):
-            host().store(out + 32 * vector, host().log(host().load(source + 32 * vector, "float32", 8)))
+            offset = 8 * np.dtype(kind).itemsize * vector
+            host().store(out + offset, getattr(host(), name)(host().load(source + offset, kind, 8)))
 
-    totals = np.geomspace(1, 2.0**64, 1 << 20).astype(np.float32)
-    logs, expected = np.empty_like(totals), np.log(totals.astype(float))
-    HostDevice(HOST, NUMPY.allocate).launch(logarithms, 0, totals.ctypes.data, logs.ctypes.data, len(logs) // 8)
-    assert (abs(logs - expected) < np.spacing(expected.astype(np.float32))).all()
+    results, digits = np.empty_like(arguments), decimal.Context(prec=40)
+    launch = HostDevice(HOST, NUMPY.allocate).launch
+    launch(apply, 0, name, arguments.dtype.name, arguments.ctypes.data, results.ctypes.data, len(results) // 8)
+    exact = map(digits.exp if name == "exp" else digits.ln, map(decimal.Decimal, arguments.tolist()))
+    errors = (abs(decimal.Decimal(found) - wanted) for found, wanted in zip(results.tolist(), exact, strict=True))
+    places = map(decimal.Decimal, np.spacing(results).tolist())
+    return np.array([float(error / place) for error, place in zip(errors, places, strict=True)])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("largest", [3, 2.0**64])
+def test_the_logarithm_is_within_a_unit_in_the_last_place(largest, dtype):
+    assert errors_in_last_places("log", np.geomspace(1, largest, 1 << 14).astype(dtype)).max() < 1
+
+
+@pytest.mark.parametrize(("least", "dtype"), [(-1, np.float32), (-87, np.float32), (-1, float), (-760, float)])
+def test_the_exponential_is_within_a_unit_in_the_last_place(least, dtype):
+    assert errors_in_last_places("exp", np.linspace(least, 0, 1 << 14, dtype=dtype)).max() < 1
+
+
+def test_a_float64_softmax_reaches_the_smallest_numbers():
+    src = np.array([0, -700, -740, -745, -746, -1e5, -1e300, -np.inf])
+    np.testing.assert_allclose(so.scatter_softmax(src, np.zeros(8, int)), np.exp(src), rtol=1e-15)
 
 
 @pytest.mark.parametrize("position", [0, 1, 3, 4, 9998, 10_001])

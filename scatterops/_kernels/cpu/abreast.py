@@ -6,24 +6,28 @@ import contextlib
 
 from ..control import Variable, loop, repeat, when
 from ..edgewise import Mapping, map_one_by_one
+from ..formats import ITEM_SIZE
 from ..messages import Edge
-from ..prefetching import prefetch_scattered
+from ..prefetching import CACHE_LINE, FAR_ROWS, prefetch_scattered
 from ..tables import EDGE, FEATURE, Table
 from ..target import Extent, Place, Tile
-from ..values import Value, concatenate, minimum
+from ..values import F64, Value, concatenate, minimum
 from .rows import HostRow
 from .target import host
+from .tuning import Tuning
 
-EDGES_AHEAD = 32
+EDGES_AHEAD, STREAM_BYTES_AHEAD = 32, 4096
 
 
-def edges_abreast(mapping: Mapping, tile: Tile) -> int:
+def edges_abreast(mapping: Mapping, tile: Tile, tuning: Tuning) -> int:
     """An exponential is a long chain of steps, and several vectors of it take little longer than one lane."""
     if mapping.out.per != FEATURE or mapping.order or tile.heads != 1 or tile.vectors != 1:
         return 1
-    if mapping.message.has_exponential:
-        return 16 if tile.lanes <= 2 else 8 if tile.lanes <= 4 else 1
-    return 4 if tile.lanes == 1 else 1
+    if not mapping.message.has_exponential:
+        return 4 if tile.lanes == 1 else 1
+    if tile.lanes > 4 and not (tuning.fetches_far and tile.lanes % 8 == 0):  # Longer rows ask for lines in bursts.
+        return 1
+    return (16 if tile.lanes <= 2 else 8 if tile.lanes <= 8 else 4) >> (mapping.message.work == F64)
 
 
 def map_abreast(mapping: Mapping, extent: Extent, tile: Tile) -> None:
@@ -35,14 +39,14 @@ def map_abreast(mapping: Mapping, extent: Extent, tile: Tile) -> None:
 
 def _map_side_by_side(mapping: Mapping, row: HostRow, begin: Value, end: Value) -> Value:
     """Until the last few edges, or one with no group. Gives where it stopped."""
-    count, extent = edges_abreast(mapping, row.tile), row.extent
+    count, extent = edges_abreast(mapping, row.tile, host().tuning), row.extent
     position, stop = Variable(begin), Variable(end)
     for _ in repeat(lambda: position.get() + count <= stop.get()):
         first, edges = position.get(), []
         stop.set(first)
         mapping.follow(row.batch, first)
         if mapping.message.has_exponential:
-            _prefetch(mapping, row, minimum(first + EDGES_AHEAD, extent.edges - count), count)
+            _prefetch(mapping, row, first, count)
         with contextlib.ExitStack() as all_grouped:
             for ahead in range(count):
                 edges.append(mapping.edge_at(first + ahead))
@@ -54,10 +58,17 @@ def _map_side_by_side(mapping: Mapping, row: HostRow, begin: Value, end: Value) 
 
 
 def _prefetch(mapping: Mapping, row: HostRow, first: Value, count: int) -> None:
-    scattered = [table for table in mapping.message.tables if table.role != EDGE]
+    tables, (place,), is_far = mapping.message.tables, row.places(), host().fetches_far
+    scattered = [table for table in tables if table.role != EDGE]
+    start = minimum(first + (FAR_ROWS if is_far else EDGES_AHEAD), row.extent.edges - count)
     for ahead in range(count):
-        later = mapping.edge_at(first + ahead)
-        prefetch_scattered(scattered, row.batch, later, row.extent, row.tile)
+        later = mapping.edge_at(start + ahead)
+        rest = prefetch_scattered(scattered, row.batch, later, row.extent, row.tile, level=1 if is_far else None)
+        list(rest.during([place]))
+    for table in tables:
+        if table.role == EDGE and is_far and place.lanes >= 4:
+            for line in range(0, count * place.lanes * ITEM_SIZE[table.format], CACHE_LINE):
+                table.prefetch(place, first, STREAM_BYTES_AHEAD + line, level=1)
 
 
 def _fetch(table: Table, place: Place, edges: list[Edge]) -> Value:

@@ -135,7 +135,7 @@ class HostDevice(Launcher):
 
     def map_tiled(self, mapping: Mapping, extent: Extent, tile: Tile) -> None:
         extent = tiling.with_fixed_row(extent, tile)
-        if abreast.edges_abreast(mapping, tile) > 1:
+        if abreast.edges_abreast(mapping, tile, tuning()) > 1:
             self.launch_rows(abreast.map_abreast, extent.edges, extent, tile, mapping, extent, tile)
             return
         middle = mapping.out.address + extent.edges // 2 * mapping.out.row_stride

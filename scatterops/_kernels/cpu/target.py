@@ -8,7 +8,6 @@ a kernel touches only the job outside its tasks.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +40,7 @@ from ..values import (
     minimum,
     select,
 )
+from . import exponentials
 from .rows import HostRow
 from .tuning import Tuning
 
@@ -49,8 +49,6 @@ LAST_CLAIMS = 4  # The last claims are 2^4 times shorter than the first.
 SCREENED = 8
 INDEX_BYTES_AHEAD = 2048  # A processor loses track of a stream among scattered accesses.
 UNCACHED_BYTES = 16  # the size and alignment of a store around the cache. Wider ones are no faster.
-LN2_HIGH = 0.693359375
-LN2_LOW = math.log(2) - LN2_HIGH
 # The job starts with the fault record and two counters for each phase. Then come the address of the
 # system's yield function, what share of the tasks that are left a claim takes, and the kernel's arguments.
 ZEROED_WORDS = RECORD_WORDS + 2 * MOST_PHASES
@@ -248,32 +246,10 @@ class HostTarget(Target):
         return round_to_small_float(value, 5, 10, overflow=0x7C00).to(U16)
 
     def exp(self, value: Value) -> Value:
-        if value.kind != F32:
-            return self.math("exp", value)
-        # exp(x) = 2^n exp(r), with n = round(x / ln 2). Adding 1.5 * 2^23 leaves n in the low bits.
-        rounder = 1.5 * 2**23
-        rounded = value * (1 / math.log(2)) + rounder
-        power = rounded - rounder
-        rest = (value - power * LN2_HIGH) - power * LN2_LOW
-        # The Taylor series to the seventh power, in pairs of terms, which shortens the chain of dependencies.
-        square = rest * rest
-        pairs = [rest * (1 / math.factorial(n + 1)) + 1 / math.factorial(n) for n in (2, 4, 6)]
-        series = (rest + square * (pairs[0] + square * (pairs[1] + square * pairs[2]))) + 1
-        scale = ((rounded.view(I32) + 127) << 23).view(F32)
-        return select(value < -87.5, 0, series * scale)
+        return exponentials.exp(value)
 
     def log(self, value: Value) -> Value:
-        if value.kind != F32:
-            return self.math("log", value)
-        # x = 2^n (1 + r), with 1 + r between the roots of 1/2 and 2. The first of them has these bits.
-        power = (value.view(I32) - 0x3F3504F3) >> 23
-        rest = (value.view(I32) - (power << 23)).view(F32) - 1
-        # log(1 + r) = 2 atanh(s), for s = r / (2 + r). Its first term, 2s, is r - rs, which leaves r exact.
-        ratio = rest / (rest + 2)
-        square = ratio * ratio
-        series = square * (square * (2 / 5) + 2 / 3) + square * square * square * (square * (2 / 9) + 2 / 7)
-        small = power.to(F32) * LN2_LOW - ratio * (rest - series)
-        return select(value.is_nan(), value, power.to(F32) * LN2_HIGH + (rest + small))
+        return exponentials.log(value)
 
     def math(self, name: str, value: Value) -> Value:
         return _intrinsic(name, value)

@@ -19,6 +19,7 @@ from .compiler import vector_bytes
 UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 MOST_LANES, HEADS_ABREAST = 16, 8
 COSTLY = 16  # a reducer that divides, or takes an exponential
+COSTLY_VECTORS = 8  # Its states would wait for each other in scratch, which costs more than spilling a few.
 DOT_BYTES = 32  # A dot product's order of sums follows the lanes, so every CPU uses the same ones.
 PLAIN, FP8, PAIRS = "plain", "fp8", "pairs"  # how numbers are decoded
 
@@ -29,7 +30,7 @@ def plain(extent: Extent, work: str, cost: int, most_lanes: int = MOST_LANES) ->
 
 def for_reduction(reduction: Reduction, extent: Extent) -> Tile:
     message, cost = reduction.message, REDUCERS[reduction.reducer].cost
-    if cost >= COSTLY and (whole := _in_one_vector(message, extent)):
+    if cost == COSTLY and (whole := _in_one_vector(extent)):
         return whole
     decoding = FP8 if message.operands[0].format in FP8_LARGEST else _decoding(message.tables)
     if decoding == PAIRS and len(reduction.outputs) > 1:  # An arg's masks over two registers take twice as long.
@@ -42,7 +43,7 @@ def for_reduction(reduction: Reduction, extent: Extent) -> Tile:
 
 
 def for_edges(message: Message, out: Table, extent: Extent, cost: int) -> Tile:
-    if message.has_exponential and (whole := _in_one_vector(message, extent)):
+    if message.has_exponential and (whole := _in_one_vector(extent)):
         return whole
     register_bytes = DOT_BYTES if out.per == HEAD else vector_bytes()
     tile = _tile(*_row(extent), message.work, cost, MOST_LANES, register_bytes, _decoding([*message.tables, out]))
@@ -61,10 +62,10 @@ def with_fixed_row(extent: Extent, tile: Tile) -> Extent:
     return extent._replace(heads=Fixed(heads) if tile.heads else heads, width=Fixed(width))
 
 
-def _in_one_vector(message: Message, extent: Extent) -> Tile | None:
+def _in_one_vector(extent: Extent) -> Tile | None:
     """A vector of an odd length takes several loads, which beats doing long arithmetic on two that overlap."""
     heads, width = _row(extent)
-    return Tile(width, 1, 1) if heads == 1 and message.work == F32 and 0 < width < 8 else None
+    return Tile(width, 1, 1) if heads == 1 and 0 < width < 8 else None
 
 
 def _row(extent: Extent) -> tuple[int, int]:
@@ -90,7 +91,8 @@ def _tile(heads: int, width: int, work: str, cost: int, most_lanes: int, registe
     is_paired = decoding == PAIRS and work == F32 and _suits_pairs(width, in_register)
     lanes = min(most_lanes, in_register << (decoding == FP8), 1 << (max(width, 1).bit_length() - 1)) << is_paired
     vectors = -(-width // lanes)
-    budget = max(min(UNROLLED_COST // cost, UNROLLED_VECTORS) >> (lanes > in_register), 1)
+    most = COSTLY_VECTORS if cost == COSTLY else min(UNROLLED_COST // cost, UNROLLED_VECTORS)
+    budget = max(most >> (lanes > in_register), 1)
     if heads * vectors <= budget:
         return Tile(lanes, heads, vectors, is_paired=is_paired)
     return Tile(lanes, int(heads == 1), vectors if vectors <= budget else 0, is_paired=is_paired)

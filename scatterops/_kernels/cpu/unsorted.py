@@ -27,7 +27,8 @@ from .stacking import HEIGHT, Stacked, stacked
 from .target import host
 
 SINGLE_COLUMN = Tile(1, 1, 1)
-EDGES_AHEAD, BYTES_AHEAD = 48, 2048
+EDGES_AHEAD, BYTES_AHEAD, FAR_BYTES_AHEAD = 48, 2048, 8192
+SHORT_BESIDE_FAR = 16  # bytes in a row that is followed as the index is, where longer ones are fetched far
 FINISHED_TOGETHER = 8
 COLUMN_RUN = HEIGHT  # edges. A stack then reads squares, and banks its sums when a lone column would.
 CLEARED_TOGETHER = 1 << 20  # bytes, from which all threads clear a lone table
@@ -78,12 +79,13 @@ class _Totals:
         self.run_length = COLUMN_RUN if tile == SINGLE_COLUMN or isinstance(source, Stacked) else 1
         self.reducer = REDUCERS[reduction.reducer]
         streamed = [table for table in reduction.message.tables if table.role == EDGE]
-        item = ITEM_SIZE[source.format]
-        has_short_rows = 0 < tile.unrolled_lanes * item <= CACHE_LINE
+        item, is_far = ITEM_SIZE[source.format], host().fetches_far
+        has_short_rows = 0 < tile.unrolled_lanes * item <= (SHORT_BESIDE_FAR if is_far else CACHE_LINE)
         self.followed, self.prefetched = (streamed, []) if has_short_rows else ([], streamed)
         if isinstance(source, Stacked):
-            self.followed = source.columns(row.batch)
-        self.rows_ahead = BYTES_AHEAD // (extent.heads * extent.width * item) + 1
+            self.followed, self.prefetched = source.columns(row.batch), []
+        self.rows_ahead = (FAR_BYTES_AHEAD if is_far else BYTES_AHEAD) // (extent.heads * extent.width * item) + 1
+        self.cache_level = 1 if is_far else None
 
     def _count(self, group: Value) -> Table:
         """A table of one entry. Found from its row's address, it needs no register of its own."""
@@ -131,7 +133,8 @@ class _Totals:
             if check:
                 require(key.below(groups), Fault.INDEX, keys, first + edge, key, groups)
             with when(key.below(groups), likely=True):
-                for place in Prefetch(self.prefetched, Edge(edge + self.rows_ahead)).during(self.row.places(True)):
+                ahead = Prefetch(self.prefetched, Edge(edge + self.rows_ahead), self.cache_level)
+                for place in ahead.during(self.row.places(is_hot=True)):
                     state = self.states.load(reduction, place, key)
                     self.states.store(place, key, reduction.step(state, place, Edge(edge, key), bits))
                 if self.reducer.needs_count:

@@ -184,11 +184,12 @@ class QuantileRule(_GroupedRule):
         return [(lower, 1 - weight), (upper, weight)]
 
     def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
-        shares = (
+        total, upper = (
             self.ops.gather(gradient * weight, self.grouping, self.length, self.format, winners=edge)
             for edge, weight in self._neighbours()
         )
-        return [add_present(*shares)]
+        total += upper  # The pages of a third array would take longer than all the rest.
+        return [total]
 
     def forward(self, tangents: Sequence[Array]) -> Array:
         shares = (
