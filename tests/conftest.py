@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from scatterops._kernels import cache
+from scatterops._kernels.cpu import ascent, launching, replay
 from scatterops._kernels.cpu import device as host
-from scatterops._kernels.cpu import launching, replay
 
 from .libraries import LIBRARIES, require
 
@@ -49,6 +49,12 @@ def _plan_afresh(monkeypatch):
     replay.plans_for.cache_clear()
     monkeypatch.setattr(replay, "SECONDS_FOR_A_PLAN", 0)
     monkeypatch.setattr(replay.Plans, "booked_until", 0)
+
+
+@pytest.fixture
+def as_if_unsorted(monkeypatch):
+    """An index that ascends takes the path of any other."""
+    monkeypatch.setattr(ascent, "is_worth_knowing", lambda *_: False)
 
 
 @pytest.fixture

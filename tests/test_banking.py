@@ -68,7 +68,7 @@ def test_many_short_batches(edges, row, dtype):
 
 
 @pytest.mark.parametrize("groups", [banking.WORTH_ALWAYS, 3 * banking.WORTH_ALWAYS, 12_000_000])
-def test_a_hub_among_many_groups_does_not_stall(groups):
+def test_a_hub_among_many_groups_does_not_stall(groups, as_if_unsorted):
     edges = 20_000_000
     ones, index = np.broadcast_to(np.float32(1), edges), np.full(edges, groups - 1, np.int32)
     totals = so.scatter_sum(ones, index)

@@ -88,7 +88,7 @@ def test_slabs_read_nothing_beyond_the_rows(monkeypatch, bundle, at_end):
 
 
 @pytest.mark.parametrize(("edges", "width", "size"), [(140_000, 64, braid.STRANDS), (90_000, 192, slabs.ROWS)])
-def test_an_input_that_is_large_enough_to_bundle(monkeypatch, edges, width, size):
+def test_an_input_that_is_large_enough_to_bundle(monkeypatch, edges, width, size, as_if_unsorted):
     made = calls_to(monkeypatch, bundles, "Bundles")
     monkeypatch.setattr(threads, "thread_count", lambda: 2)
     index, src = np.sort(GRAPHS["power_law"](edges, 3000)), features((edges, width))

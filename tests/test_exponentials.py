@@ -121,10 +121,12 @@ def test_rows_in_no_group(before, after):
     reference.assert_matches(result, expected, src.dtype)
 
 
-def test_a_hub_does_not_stall():
-    edges = 20_000_000
-    total = so.scatter_logsumexp(np.broadcast_to(np.float32(0), edges), np.zeros(edges, np.int8))
-    assert total == pytest.approx(np.log(edges), rel=1e-7)
+@pytest.mark.parametrize("first", [0, 1], ids=["ascending", "unsorted"])
+def test_a_hub_does_not_stall(first):
+    index = np.zeros(20_000_000, np.int8)
+    index[0] = first
+    total = so.scatter_logsumexp(np.broadcast_to(np.float32(0), len(index)), index)[0]
+    assert total == pytest.approx(np.log(len(index) - first), rel=1e-7)
 
 
 def errors_in_last_places(name, arguments):

@@ -111,7 +111,7 @@ def test_every_group_may_open_an_account_in_each_slice(each, width, monkeypatch,
     assert not sorts
 
 
-def test_a_means_count_is_not_banked_with_its_sums():
+def test_a_means_count_is_not_banked_with_its_sums(as_if_unsorted):
     """It lies beside them. Taken for a float32, it would be rounded from 2^23 on."""
     edges = 2**29
     ones, index = np.broadcast_to(np.ones(8, np.float16), (edges, 8)), np.broadcast_to(np.int32(0), edges)
@@ -149,7 +149,7 @@ def test_rows_within_the_cache_and_beyond_it(dtype):
 
 
 @pytest.mark.parametrize("width", [8, 40])
-def test_a_groups_is_read_in_the_callers_order_unless_that_ascends(width, monkeypatch, sorts):
+def test_a_groups_is_read_in_the_callers_order_unless_that_ascends(width, monkeypatch, sorts, as_if_unsorted):
     (src, index), by_segments = inputs(width), calls_to(monkeypatch, HostDevice, "reduce")
     for keys in (index, np.sort(index)):
         groups = so.Groups(keys)

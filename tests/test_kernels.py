@@ -85,7 +85,7 @@ def test_long_weighted_rows(width, dtype):
         reference.assert_matches(result, expected_of(reduce, messages, targets, 300)[0], weight.dtype, magnitude=300)
 
 
-@pytest.mark.parametrize("width", [1, 8])
+@pytest.mark.parametrize("width", [1, 8, 100, 140])
 @pytest.mark.parametrize("name", ["mean", "var", "logsumexp", "median"])
 def test_statistics_of_hubs(device, name, width):
     index, src = GRAPHS["hub"](20_000, 500), features((20_000, width)) + 3
@@ -157,6 +157,7 @@ def test_a_long_float32_sum_does_not_stall(width):
     index = np.zeros(20_000_000, np.int32)
     for result in (
         so.scatter_sum(ones, index, 0),
+        so.scatter_sum(np.broadcast_to(ones[0], (len(ones) + 1, width)), np.append(np.int32(1), index), 0)[:1],
         so.segment_sum_coo(ones, index),
         so.segment_sum_csr(ones, np.array([0, len(ones)])),
     ):
@@ -268,7 +269,7 @@ def test_an_index_with_a_row_for_some_batches(device, varying, width):
 
 
 @pytest.mark.parametrize("groups", [1, 3, 70])
-def test_many_slices_of_narrow_rows_into_few_groups(groups):
+def test_many_slices_of_narrow_rows_into_few_groups(groups, as_if_unsorted):
     index, src = np.random.default_rng(0).integers(0, groups, 600_000), features((600_000, 2))
     reference.assert_matches(so.scatter_mean(src, index, 0), expected_of("mean", src, index, groups)[0], src.dtype)
     for found, expected in zip(so.scatter_max(src, index, 0), expected_of("max", src, index, groups), strict=True):

@@ -102,7 +102,7 @@ FEW_GROUPS_AND_MANY = """
 import numpy as np, scatterops as so
 for nodes, edges in [(5, 30), (5, 9000), (40, 900_000), (9000, 90_000)]:
     src, index = np.ones((edges, {width}), np.float32), np.random.default_rng(0).integers(nodes, size=edges)
-    for keys in (index, so.Groups(index)):
+    for keys in (index, np.sort(index), so.Groups(index)):
         so.scatter_sum(src, keys, 0), so.scatter_mean(src, keys, 0), so.scatter_max(src, keys, 0)
 """
 ONE_HEAD = """
@@ -110,6 +110,8 @@ import numpy as np, scatterops as so
 for nodes, edges in [(5, 30), (900, 6000), (90_000, 6000), (40_000, 90_000), (9000, 90_000), (90, 90_000)]:
     scores, index = np.ones((edges, 1), np.float32), np.random.default_rng(0).integers(nodes, size=edges)
     so.scatter_softmax(scores, index, 0), so.scatter_logsumexp(scores, so.Groups(index), 0)
+    so.scatter_softmax(scores, np.sort(index), 0)
+so.scatter_softmax(np.ones(900_000, np.float32), np.arange(900_000) // 3)
 so.scatter_std(np.ones(5_000_000, np.float32), np.arange(5_000_000) % 1000)
 """
 

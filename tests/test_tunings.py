@@ -64,7 +64,7 @@ def test_rows_that_are_read_once_are_fetched_far_unless_long_or_many(monkeypatch
     assert set(choices) == {is_far}
 
 
-@pytest.mark.parametrize("width", [1, 3, 130])
+@pytest.mark.parametrize("width", [1, 3, 8, 16, 130])
 @pytest.mark.parametrize("other", [SKYLAKE, ZEN5], ids=["skylake", "zen5"])
 def test_prefetching_for_the_edges_keeps_the_bits(tune, other, width):
     """In each traversal: by group with and without an order, across a column, edge by edge, and side by side."""

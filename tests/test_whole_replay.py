@@ -262,6 +262,7 @@ def test_calls_of_any_size_can_be_planned(monkeypatch, tune, tuning):
     monkeypatch.setattr(launching, "compiled", lambda *_: Compiled(None, 0, None))
     monkeypatch.setattr(NumPy, "view", lambda _, array: array)
     rng = np.random.default_rng(0)
+    monkeypatch.setattr(launching.Launcher, "ascends", lambda *_: bool(rng.integers(2)))
     for _ in range(200):
         edges, groups = (int(2 ** rng.uniform(0, 33)) for _ in range(2))
         before = [(), (), (3,), (64,)][rng.integers(4)]

@@ -15,7 +15,7 @@ import scatterops as so
 
 from .._frameworks.numpy import dtype_named
 from .._kernels import cache
-from .._kernels.cpu import banking, panels, slicing
+from .._kernels.cpu import ascent, banking, panels, slicing
 from .._kernels.cpu.device import MOST_BUCKETS, SPLIT_TO_FILL_LANES, SPLIT_WIDTH, WORTH_PARTITIONING
 from .._kernels.cpu.tuning import BEYOND_CACHE
 from .._kernels.formats import ITEM_SIZE
@@ -85,7 +85,7 @@ def _propagate(given: _Inputs) -> Iterator[Any]:
 def _statistics(given: _Inputs) -> Iterator[Any]:
     functions: list[Callable[..., Any]] = [so.scatter_softmax, so.scatter_log_softmax, so.scatter_logsumexp]
     functions += [so.scatter_var, so.scatter_std, so.scatter_median]
-    for index in (given.index, given.groups):
+    for index in (given.index, given.ascending, given.groups):
         yield from (function(given.src, index, dim=0) for function in functions)
 
 
@@ -114,6 +114,8 @@ def _sizes(library: Library, format: str, width: int, family: str) -> list[tuple
         sizes += [(4, 20_000), (4, slicing.STREAMED // row_bytes + 1)]
     if width <= slicing.NARROW:
         sizes.append((banking.WORTH_WHEN_SHORT, banking.WORTH_WHEN_SHORT))
+    if family in ("scatter", "statistics") and width == 1:
+        sizes.append((ascent.UNCACHED_EDGES // 3, ascent.UNCACHED_EDGES))
     if family == "statistics" and width <= SPLIT_WIDTH:
         sizes += [(SPLIT_TO_FILL_LANES // degree, SPLIT_TO_FILL_LANES) for degree in (4, 16, 64)]
     if family == "propagate" and row_bytes >= panels.FEWEST_PANELS * panels.PANEL_BYTES:

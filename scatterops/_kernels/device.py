@@ -136,6 +136,14 @@ class Device(abc.ABC):
         """Clears `out` and gives each winning edge its group's bits, and says so, where that beats asking each edge."""
         return False
 
+    def finds_ascending(self, keys: Table, extent: Extent, reducer: str) -> bool:
+        """Whether a caller's index happens to, where that is worth knowing and takes no wait."""
+        return False
+
+    def as_exact_as_unsorted(self, reduction: Reduction, extent: Extent) -> Reduction:
+        """The reduction to run over an index that `finds_ascending`."""
+        return reduction
+
     def takes_key_rows(self, batch: Extent, reducer: str, joins: bool) -> bool:
         """Whether `reduce_unsorted` would take keys of several rows. Otherwise it gets none."""
         return False

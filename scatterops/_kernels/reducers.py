@@ -6,13 +6,16 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
+from .control import Variable, when
 from .target import target
-from .values import I64, U64, Value, constant, is_float, maximum, select
+from .values import F64, I64, U64, Value, constant, is_float, maximum, select
 
 State = tuple[Value, ...]
 NO_EDGE = -1
+EXACT_TOTALS = 1 << 52  # Below it, a float64 quotient never rounds to a whole number that it is not.
 
 
 class Reducer:
@@ -101,13 +104,22 @@ class IntegerMean(Reducer):
 
     def finish(self, state: State, count: Value, start: Value | None, edges: Value) -> State:
         low, high = state if start is None else self.step(state, start, None)
-        divisor = maximum(count, 1)
-        remainder = ((high % divisor + divisor) % divisor).view(U64)
-        quotient = constant(0, U64)
-        for shift in (48, 32, 16, 0):  # long division, in digits that leave 48 bits for the count
-            digit, remainder = divmod(remainder << 16 | ((low >> shift) & 0xFFFF), divisor)
-            quotient = quotient << 16 | digit
-        return (quotient,)
+        divisor, total = maximum(count, 1), low.view(I64)
+        is_short = (high == total >> 63) & (low + EXACT_TOTALS < 2 * EXACT_TOTALS)
+        truncated = (select(is_short, total, 0).to(F64) / divisor.to(F64)).to(I64)
+        quotient = Variable((truncated - (truncated * divisor > total).to(I64)).view(U64))
+        with when(~is_short.fold(operator.and_), likely=False):
+            quotient.set(_long_division(low, high, divisor))
+        return (quotient.get(),)
+
+
+def _long_division(low: Value, high: Value, divisor: Value) -> Value:
+    """The floor, in digits that leave 48 bits for the count."""
+    remainder, quotient = ((high % divisor + divisor) % divisor).view(U64), constant(0, U64)
+    for shift in (48, 32, 16, 0):
+        digit, remainder = divmod(remainder << 16 | ((low >> shift) & 0xFFFF), divisor)
+        quotient = quotient << 16 | digit
+    return quotient
 
 
 class Extreme(Reducer):

@@ -30,6 +30,7 @@ class Folding:
 
     A caller that needs just one plain `reduce`, or the gather that is its transpose, names its `reducer`, and says
     whether an `out` joins it. Then an index that varies along earlier axes may stay as it is, as `key_rows`.
+    Without `groups_edges` the caller only reads each edge's group, and so gains nothing from an index that ascends.
     """
 
     def __init__(
@@ -45,10 +46,12 @@ class Folding:
         *,
         reducer: str = "",
         joins: bool = False,
+        groups_edges: bool = True,
     ) -> None:
         self.device, self.kind = device, kind
         self.start, self.stop = dim, dim + 1
         self.is_unchecked = kind != CHECKED
+        self.happens_to_ascend = False
         self.span: Span | None = None
         self.keys: Table | None = None
         self.key_rows: KeyRows | None = None
@@ -63,6 +66,10 @@ class Folding:
         if self.span:
             edges, size = (self.span.outer * length * self.span.inner for length in (edges, size))
         self.extent = Extent(math.prod(shape[: self.start]), edges, size, 1, math.prod(shape[self.stop :]))
+        may_ascend = groups_edges and kind in (ANY_ORDER, STABLE) and not (self.span or self.key_rows)
+        if may_ascend and self.keys and device.finds_ascending(self.keys, self.extent, reducer):
+            self.kind, self.happens_to_ascend = SORTED, True
+            self.sorted_segments()
 
     def _broadcast(self, array: Buffer, shape: Shape, dim: int) -> Buffer:
         """The array over just the axes that it varies along, which become the span."""
@@ -227,6 +234,10 @@ class Folding:
             )
         ):
             segments = self.sorted_segments()
+            if reduction.reducer == "count":  # It reads no edge.
+                segments = segments._replace(order=None)
+            if self.happens_to_ascend:
+                reduction = self.device.as_exact_as_unsorted(reduction, extent)
             self.device.reduce(reduction, segments, extent, self.is_unchecked)
         self.is_unchecked = False
 

@@ -78,7 +78,8 @@ def _gather(device: Device, outs: list[Buffer], src: Buffer, winners: Buffer | N
     takes_whole_rows = winners is None and dim == 0 and index is not None and len(index.shape) == 1
     if takes_whole_rows and is_read_by_columns(src, out.shape[0]):
         src, out, dim = src.transposed(), out.transposed(), 1
-    folding = Folding(device, out.shape, index, indptr, order, kind, dim, size, reducer="mean" if averaged else "sum")
+    grouping, reducer = (index, indptr, order, kind, dim, size), "mean" if averaged else "sum"
+    folding = Folding(device, out.shape, *grouping, reducer=reducer, groups_edges=averaged)
     if folding.is_idle(folding.extent.edges):
         return
     result = folding.writable(out)

@@ -16,7 +16,7 @@ from .rows import HostRow
 from .target import host
 from .tuning import Tuning
 
-EDGES_AHEAD, STREAM_BYTES_AHEAD = 32, 4096
+EDGES_AHEAD = 32
 
 
 def edges_abreast(mapping: Mapping, tile: Tile, tuning: Tuning) -> int:
@@ -68,7 +68,7 @@ def _prefetch(mapping: Mapping, row: HostRow, first: Value, count: int) -> None:
     for table in tables:
         if table.role == EDGE and is_far and place.lanes >= 4:
             for line in range(0, count * place.lanes * ITEM_SIZE[table.format], CACHE_LINE):
-                table.prefetch(place, first, STREAM_BYTES_AHEAD + line, level=1)
+                table.prefetch(place, first, host().stream_bytes_ahead + line, level=1)
 
 
 def _fetch(table: Table, place: Place, edges: list[Edge]) -> Value:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from ..control import Variable, Variables, loop, repeat, when
 from ..messages import Edge
-from ..prefetching import follow_edges
 from ..reducers import REDUCERS, ExtremeWithArg, State
 from ..reductions import Reduction, Segments
 from ..tables import GROUP, Table
@@ -21,12 +20,12 @@ from ..values import (
     call,
     concatenate,
     constant,
-    is_float,
     lane_numbers,
     minimum,
     select,
 )
 from .rows import HostRow
+from .target import host
 
 BLOCK = 8  # groups that are finished together: a bit for each fills a byte
 EDGES_IN_A_LINE = 16
@@ -35,7 +34,7 @@ FEWEST_LANES, MOST_LANES = 4, 16
 
 def tile_across(reduction: Reduction, segments: Segments, extent: Extent) -> Tile | None:
     """Lanes that most groups fit, if `Column` takes the reduction. They set the order of a sum, so all CPUs agree."""
-    if extent.heads * extent.width > 1 or not is_float(reduction.message.work) or reduction.output_rows is not None:
+    if extent.heads * extent.width > 1 or reduction.output_rows is not None:
         return None
     # A lane knows its position, but neither its group nor, where an order lies between, its edge.
     needs_edge = isinstance(REDUCERS[reduction.reducer], ExtremeWithArg) and segments.order is not None
@@ -53,9 +52,10 @@ class Column:
         (self.place,) = row.places()
 
     def _step(self, before: State, firsts: Sequence[Value]) -> State:
-        """Takes in `lanes` edges from each of `firsts`, side by side."""
+        """Takes in `lanes` edges from each of `firsts`, side by side. A processor takes these loads for no stream."""
         for first in firsts[:: EDGES_IN_A_LINE // self.lanes]:
-            follow_edges(self.reduction.message, None, [], self.place.batch, first)
+            for table in self.reduction.message.tables:
+                table.prefetch(self.place, first, host().stream_bytes_ahead, level=1)
         bits = [
             concatenate([table.fetch_rows(self.place, first, self.lanes) for first in firsts])
             for table in self.reduction.message.tables
@@ -87,6 +87,7 @@ class Column:
 
     def _finish_block(self, offsets: Table, first: Value) -> Value:
         """Writes the outputs of a block of whole groups, and gives a bit for each that was too long to be right."""
+        host().follow(offsets, first)
         starts, ends = (offsets.fetch_rows(FIRST_COLUMN, first + shift, BLOCK).to(I32) for shift in (0, 1))
         counts, firsts = ends - starts, [offsets[first + group] for group in range(BLOCK)]
         lanes = concatenate([lane_numbers(self.lanes)] * BLOCK)

@@ -16,6 +16,7 @@ from ..target import Extent, Tile
 from ..values import I64
 from . import (
     abreast,
+    ascent,
     bundles,
     bypassing,
     columns,
@@ -99,6 +100,13 @@ class HostDevice(Launcher):
             return False
         self.launch(write_to_winners, extent.batches * (extent.edges + extent.groups), source, winners, out, extent)
         return True
+
+    def finds_ascending(self, keys: Table, extent: Extent, reducer: str) -> bool:
+        index = keys.address, keys.row_stride, keys.format, extent.edges
+        return ascent.is_worth_knowing(extent, reducer) and self.ascends(*index)
+
+    def as_exact_as_unsorted(self, reduction: Reduction, extent: Extent) -> Reduction:
+        return ascent.as_exact_as_unsorted(reduction, extent)
 
     def takes_key_rows(self, batch: Extent, reducer: str, joins: bool) -> bool:
         is_narrow = batch.width <= NARROW and reducer in NARROW_REDUCERS

@@ -17,7 +17,9 @@ from ..device import Device, Kernel
 from ..faults import raise_fault
 from ..formats import ITEM_SIZE
 from ..indexing import rank_of_zero
-from . import pages, threads
+from ..tables import Table
+from ..values import I64
+from . import ascent, pages, threads
 from .compiler import Compiled, compiled, tuning
 from .largest import KEYS_IN_AN_ITEM, find_largest
 from .target import FIRST_ARGUMENT, ZEROED_WORDS
@@ -43,6 +45,7 @@ def job_header(claims: int) -> tuple[int, int, int]:
 class Launcher(Device):
     free = room = 0  # what is left of the last small block of scratch
     end: int | None = None  # of the index, once a plan has read it
+    judged: tuple[Any, bool] = None, False  # the last index that `ascends` scanned, and its answer
 
     def thread_count(self) -> int:
         return threads.thread_count()
@@ -96,6 +99,16 @@ class Launcher(Device):
         ranked, keys = self.scratch(8), self.table(index, 0, len(index.shape))
         self.launch(find_largest, index.size // KEYS_IN_AN_ITEM, keys, index.size, ranked)
         return self.word_at(ranked) - rank_of_zero(index.format)
+
+    def ascends(self, address: int, stride: int, format: str, edges: int) -> bool:
+        """Of an index that is not empty. A call scans it once, however many plans ask."""
+        if not ascent.is_possible(address, stride, format, edges):
+            return False
+        if self.judged[0] != (index := (address, stride, format, edges)):
+            keys, found = Table(address, 0, stride, format), self.column(1, I64)
+            self.launch(ascent.find_descent, edges // KEYS_IN_AN_ITEM, keys, edges, found)
+            self.judged = index, not self.word_at(found.address)
+        return self.judged[1]
 
     def word_at(self, address: int) -> int:
         return ctypes.c_uint64.from_address(address).value

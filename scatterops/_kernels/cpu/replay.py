@@ -64,6 +64,11 @@ class Planner(HostDevice):
     def word_at(self, address: int) -> Any:
         return self.script.unknown(f"device.word_at({address!r})", 0, is_late=True)
 
+    def ascends(self, *index: Any) -> bool:  # type: ignore[override]
+        assert not index[0].is_late
+        answer = HostDevice(HOST, self.allocate).ascends(*(getattr(part, "value", part) for part in index))
+        return self.script.guard(f"device.ascends{index!r}", answer)
+
     def thread_count(self) -> Any:
         return self.script.unknown("threads.thread_count()", super().thread_count())
 

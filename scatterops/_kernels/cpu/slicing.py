@@ -7,7 +7,9 @@ from ..reductions import Reduction
 from ..target import Extent
 
 NARROW = 8  # Wider rows are worth sorting, unless their groups are few.
-NARROW_REDUCERS = frozenset({"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul"})
+NARROW_REDUCERS = frozenset(
+    {"sum", "mean", "integer_mean", "count", "min", "max", "argmin", "argmax", "mul", "mul_slope"}
+)
 WIDEST = 128
 STREAMED = 28 << 20  # bytes of rows. Fewer stay in the cache, where their order matters little.
 CACHED_NUMBERS, CACHED_GROUPS = 1 << 16, 1 << 19  # in a table of wide rows, and in one of a single column
@@ -19,16 +21,16 @@ def is_streamed(reduction: Reduction, extent: Extent) -> bool:
     return extent.batches * extent.edges * extent.width * ITEM_SIZE[reduction.message.tables[0].format] >= STREAMED
 
 
-def suits_few_groups(reduction: Reduction, extent: Extent, has_order: bool = False) -> bool:
-    """A sort can use every thread and each table only one, so there must be edges enough for eight tables.
+def has_few_groups(extent: Extent) -> bool:
+    """A sort can use every thread and each table only one, so there must be edges enough for eight tables."""
+    _, edges, groups, _, width = extent
+    return NARROW <= width <= WIDEST and 0 < groups * width <= min(CACHED_NUMBERS, edges // 4)
 
-    Cached rows gain only the sort's time, which batches share.
-    """
-    batches, edges, groups, _, width = extent
-    if not (NARROW <= width <= WIDEST and 0 < groups * width <= min(CACHED_NUMBERS, edges // 4)):
-        return False
-    saves_a_sort = width > NARROW and batches == 1 and not has_order
-    return is_streamed(reduction, extent) or saves_a_sort
+
+def suits_few_groups(reduction: Reduction, extent: Extent, has_order: bool = False) -> bool:
+    """Cached rows gain only the sort's time, which batches share."""
+    saves_a_sort = extent.width > NARROW and extent.batches == 1 and not has_order
+    return has_few_groups(extent) and (is_streamed(reduction, extent) or saves_a_sort)
 
 
 def for_few_groups(extent: Extent) -> int:

@@ -48,6 +48,7 @@ MOST_PHASES = 6
 LAST_CLAIMS = 4  # The last claims are 2^4 times shorter than the first.
 SCREENED = 8
 INDEX_BYTES_AHEAD = 2048  # A processor loses track of a stream among scattered accesses.
+FAR_BYTES_AHEAD = 8192  # in a stream of rows, for a processor that `fetches_far`
 UNCACHED_BYTES = 16  # the size and alignment of a store around the cache. Wider ones are no faster.
 # The job starts with the fault record and two counters for each phase. Then come the address of the
 # system's yield function, what share of the tasks that are left a claim takes, and the kernel's arguments.
@@ -77,6 +78,7 @@ class HostTarget(Target):
         self.overruns_rows = tuning.overruns_rows
         self.follows_edges = tuning.follows_edges
         self.fetches_far = tuning.fetches_far
+        self.stream_bytes_ahead = FAR_BYTES_AHEAD if tuning.fetches_far else INDEX_BYTES_AHEAD
         self.bypasses_from = tuning.bypasses_from if register_bits else None  # See `store_uncached`.
         self.converts_half = converts_half
         self.register_bits = register_bits

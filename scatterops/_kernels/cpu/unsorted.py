@@ -27,7 +27,7 @@ from .stacking import HEIGHT, Stacked, stacked
 from .target import host
 
 SINGLE_COLUMN = Tile(1, 1, 1)
-EDGES_AHEAD, BYTES_AHEAD, FAR_BYTES_AHEAD = 48, 2048, 8192
+EDGES_AHEAD = 48
 SHORT_BESIDE_FAR = 16  # bytes in a row that is followed as the index is, where longer ones are fetched far
 FINISHED_TOGETHER = 8
 COLUMN_RUN = HEIGHT  # edges. A stack then reads squares, and banks its sums when a lone column would.
@@ -84,7 +84,7 @@ class _Totals:
         self.followed, self.prefetched = (streamed, []) if has_short_rows else ([], streamed)
         if isinstance(source, Stacked):
             self.followed, self.prefetched = source.columns(row.batch), []
-        self.rows_ahead = (FAR_BYTES_AHEAD if is_far else BYTES_AHEAD) // (extent.heads * extent.width * item) + 1
+        self.rows_ahead = host().stream_bytes_ahead // (extent.heads * extent.width * item) + 1
         self.cache_level = 1 if is_far else None
 
     def _count(self, group: Value) -> Table:
