@@ -16,7 +16,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 from tqdm import tqdm
 
-from . import costs, families, fused, graphs, layouts, report, timing, training
+from . import costs, families, fused, graphs, layouts, pooling, report, timing, training
 from .timing import Row, bandwidth
 
 
@@ -51,6 +51,9 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
             yield fused.several_heads, edges, heads, width, dtype, device
         for width, dtype, reduce in itertools.product((16, 64, 128), dtypes, ("sum", "mean", "max")):
             yield families.run, graphs.FEW_GROUPS, edges, width, dtype, reduce, False, device
+        for name, width, reduce in itertools.product((names[0], graphs.FEW_GROUPS), (1, 8, 64), ("sum", "mean", "max")):
+            yield pooling.run, name, edges, width, reduce, device
+        yield fused.attention, names[0], edges, 8, torch.float64, False, device
     for name in names:
         for heads, dtype, backward in itertools.product((8,) if quick else (1, 3, 8), dtypes, passes):
             yield fused.attention, name, edges, heads, dtype, backward, device

@@ -51,6 +51,12 @@ def test_a_narrow_float32_sum_is_as_exact_as_in_any_other_order(width, noticed):
     assert noticed
 
 
+def test_a_leading_zero_keeps_a_product_from_overflowing():
+    index, src = np.arange(EDGES) // 1000, np.full(EDGES, 50, np.float32)
+    src[::1000] = 0
+    assert not so.scatter_mul(src, index).any()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("dtype", [f"{sign}{size}" for sign in "iu" for size in (1, 2, 4, 8)])
 def test_one_descent_is_found_wherever_it_lies(dtype, noticed):

@@ -166,6 +166,18 @@ def test_a_failing_hook_leaves_out_as_it_was():
     assert not out.any()
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("order", ["interleaved", "ascending"])
+def test_zeros_beat_partial_products_that_overflow_and_underflow(order, create_graph):
+    index, src = torch.arange(100_000) % 1000, torch.full((100_000,), 50.0)
+    src[50_000:], src[:2000], src[-1] = 0.02, 0, torch.nan
+    if order == "ascending":
+        index, src = index.sort().values, src[index.argsort(stable=True)]
+    (gradient,) = torch.autograd.grad(so.scatter_mul(src.requires_grad_(), index).sum(), src, create_graph=create_graph)
+    assert not gradient[index != 999].any()
+    assert gradient[index == 999].isnan().all()
+
+
 def test_a_checkpoint_does_not_add_to_out_again():
     src, out, index = random(6, device="cpu"), torch.zeros(5, dtype=torch.float64), torch.tensor(INDEX)
     checkpoint(lambda src: so.scatter_sum(src, index, out=out), src, use_reentrant=False).sum().backward()

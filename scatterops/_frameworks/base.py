@@ -126,9 +126,8 @@ class Framework(Backend):
         return self.view(array).ordinal == HOST
 
     def is_ascending(self, index: Array) -> bool:
-        keys = self.view(index).as_numpy()
-        first = keys[:32].tolist()  # Most unsorted indices show it here.
-        return first == sorted(first) and bool((keys[1:] >= keys[:-1]).all())
+        keys, device = self.view(index), ReplayingDevice(HOST, self.allocate)
+        return not keys.size or device.ascends(keys.address, keys.strides[0], keys.format, keys.size)
 
     def is_capturing(self, array: Array) -> bool:
         return self._read(array, lambda device, _: device.is_capturing())

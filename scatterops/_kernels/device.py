@@ -137,7 +137,7 @@ class Device(abc.ABC):
         return False
 
     def finds_ascending(self, keys: Table, extent: Extent, reducer: str) -> bool:
-        """Whether a caller's index happens to, where that is worth knowing and takes no wait."""
+        """Whether a plain index happens to ascend. False where asking would wait, or would not repay itself."""
         return False
 
     def as_exact_as_unsorted(self, reduction: Reduction, extent: Extent) -> Reduction:

@@ -21,8 +21,7 @@ def _product(features: Value, *factors: Value) -> Value:
 
 def _mul_gradient(x: Value, gradient: Value, nonzeros: Value, zeros: Value) -> Value:
     others, has_other_zeros = nonzeros / select(x == 0, 1, x), zeros > (x == 0).to(x.kind)
-    # A zero beats an overflow, but not a NaN.
-    return gradient * select(has_other_zeros & ~others.is_nan(), 0, others)
+    return gradient * select(has_other_zeros, 0, others)  # A zero beats an overflow, but not a NaN among `zeros`.
 
 
 def _scale_onto(largest: float) -> Callable[[Value], Value]:

@@ -51,7 +51,10 @@ class Product(Reducer):
 
 
 class ProductOfNonzeros(Reducer):
-    """With the number of zeros, it gives each edge the product of the others."""
+    """With the number of zeros, it gives each edge the product of the others.
+
+    A NaN spreads to that number. The product is no sign of one, since its parts may overflow and underflow.
+    """
 
     cost = 4
 
@@ -59,7 +62,8 @@ class ProductOfNonzeros(Reducer):
         return [(1, work), (0, work)]
 
     def step(self, state: State, value: Value, edge: Any) -> State:
-        return self.merge(state, (select(value == 0, 1, value), (value == 0).to(value.kind)))
+        zeros = select(value.is_nan(), value, (value == 0).to(value.kind))
+        return self.merge(state, (select(value == 0, 1, value), zeros))
 
     def merge(self, left: State, right: State) -> State:
         return left[0] * right[0], left[1] + right[1]

@@ -28,6 +28,8 @@ def is_worth_knowing(extent: Extent, reducer: str) -> bool:
         return False
     if width > NARROW and reducer in ("sum", "mean") and has_few_groups(extent):
         return False  # Their tables are more exact, and nearly as fast.
+    if width <= NARROW and reducer == "mul":
+        return False  # In lanes, a part of a product could overflow before it met the zero that came first.
     if width > (NARROW if reducer in NARROW_REDUCERS else 1):
         return 4 * edges >= groups
     return edges >= groups * (2 if edges >= UNCACHED_EDGES else 8)

@@ -52,7 +52,7 @@ class Column:
         (self.place,) = row.places()
 
     def _step(self, before: State, firsts: Sequence[Value]) -> State:
-        """Takes in `lanes` edges from each of `firsts`, side by side. A processor takes these loads for no stream."""
+        """Takes in `lanes` edges from each of `firsts`, side by side. The processor does not foresee such loads."""
         for first in firsts[:: EDGES_IN_A_LINE // self.lanes]:
             for table in self.reduction.message.tables:
                 table.prefetch(self.place, first, host().stream_bytes_ahead, level=1)

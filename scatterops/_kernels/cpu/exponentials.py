@@ -42,7 +42,7 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
 
 
 def exp(value: Value) -> Value:
-    """exp(x) = 2^n exp(r), with n = round(x / ln 2), and the Taylor series for exp(r)."""
+    """Of x <= 0: exp(x) = 2^n exp(r), with n = round(x / ln 2), and the Taylor series for exp(r)."""
     layout, headroom = _LAYOUTS[value.kind], HEADROOM * (value.kind == F64)
     rounder = 1.5 * 2**layout.fraction_bits  # Adding it leaves n in the low bits.
     rounded = value * (1 / math.log(2)) + rounder
@@ -54,7 +54,10 @@ def exp(value: Value) -> Value:
 
 
 def log(value: Value) -> Value:
-    """x = 2^n (1 + r), with 1 + r between the roots of 1/2 and 2. Then log(1 + r) = 2 atanh(s), for s = r / (2 + r)."""
+    """Of a finite x >= 1, which is 2^n (1 + r) with 1 + r between the roots of 1/2 and 2.
+
+    Then log(1 + r) = 2 atanh(s), for s = r / (2 + r).
+    """
     layout = _LAYOUTS[value.kind]
     bits = value.view(layout.integer)
     exponent = (bits - layout.root_of_half) >> layout.fraction_bits

@@ -45,7 +45,7 @@ def job_header(claims: int) -> tuple[int, int, int]:
 class Launcher(Device):
     free = room = 0  # what is left of the last small block of scratch
     end: int | None = None  # of the index, once a plan has read it
-    judged: tuple[Any, bool] = None, False  # the last index that `ascends` scanned, and its answer
+    judged: tuple[Any, bool] = None, False  # what `ascends` found in this call, and of which index
 
     def thread_count(self) -> int:
         return threads.thread_count()

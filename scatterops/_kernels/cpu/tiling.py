@@ -18,7 +18,7 @@ from .compiler import vector_bytes
 
 UNROLLED_COST, UNROLLED_VECTORS = 32, 16
 MOST_LANES, HEADS_ABREAST = 16, 8
-COSTLY = 16  # a reducer that divides, or takes an exponential
+COSTLY = 16  # the cost of a variance, and of a sum of exponentials
 COSTLY_VECTORS = 8  # Its states would wait for each other in scratch, which costs more than spilling a few.
 DOT_BYTES = 32  # A dot product's order of sums follows the lanes, so every CPU uses the same ones.
 PLAIN, FP8, PAIRS = "plain", "fp8", "pairs"  # how numbers are decoded

@@ -116,7 +116,9 @@ class ReduceRule(_GroupedRule):
         other_zeros = xp.where(count == 0, 1, xp.where(count == 1, first, xp.where(count == 2, pair, 0)))
         product = self.per_group(nonzero, "mul")
         others = self.per_edge(product if start is None else product * start) / nonzero
-        by_edge = xp.where((count > 0) & xp.isinf(others), 0, others) * other_zeros  # A zero beats an overflow.
+        nans = self.per_group(self.ops.cast(xp.isnan(x), self.work)) + (0 if start is None else xp.isnan(start))
+        is_zeroed = (count > 0) & ~xp.isfinite(others) & (self.per_edge(nans) == 0)  # A zero beats an overflow.
+        by_edge = xp.where(is_zeroed, 0, others) * other_zeros
         return by_edge, None if start is None else self.per_group(x, "mul")
 
     def _logsumexp_slopes(self, x: Array, start: Array) -> tuple[Array, Array]:
