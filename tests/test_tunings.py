@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import scatterops as so
+from scatterops._kernels import selection
 from scatterops._kernels.cpu import device as host
 from scatterops._kernels.cpu import lookahead, sorting
 from scatterops._kernels.cpu.target import HostTarget
@@ -92,6 +93,15 @@ def test_looking_ahead_stops_at_the_end_of_the_order(tune, tuning, edges, width)
     order = between_guard_pages(np.argsort(index, kind="stable"), at_end=True)
     found = so.scatter_sum(src, so.Groups._of(index, offsets_of(index, size), order, size), 0)
     reference.assert_matches(found, expected_of("sum", src, index, size)[0], src.dtype, magnitude=1000)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+def test_a_quantile_looks_ahead_only_to_the_end_of_the_order():
+    edges, size = selection.CACHED_NUMBERS // 64, 900
+    index, src = GRAPHS["power_law"](edges, size), features((edges, 64))
+    order = between_guard_pages(np.argsort(index, kind="stable"), at_end=True)
+    found = so.scatter_median(src, so.Groups._of(index, offsets_of(index, size), order, size), 0)
+    reference.assert_matches(found, expected_of("median", src, index, size)[0], src.dtype)
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,15 @@ from typing import Any, NamedTuple
 
 from .control import Variable, Variables, branch, loop, search, when
 from .formats import FORMATS, work_kind
+from .prefetching import prefetch_scattered
 from .reductions import Segments
 from .tables import Table
-from .target import Extent, Place, Team, Tile, target
+from .target import Extent, Place, Row, Team, Tile, target
 from .values import BITS, F64, I32, I64, Value, clamp, constant, maximum, minimum, select
 
 LONG_GROUP = 256  # a group with more edges gets a team of its own
 PIVOTS = 3  # tried in one pass
+ROWS_AHEAD, CACHED_NUMBERS = 32, 1 << 19
 
 
 class Quantile(NamedTuple):
@@ -133,10 +135,20 @@ def _interpolate(low: Value, high: Value, weight: Value) -> Value:
     return select(low == high, low, select(abs(gap) < math.inf, from_nearer_end, blended))
 
 
+def _prefetch_later_rows(job: Quantile, extent: Extent, tile: Tile, row: Row, begin: Value, end: Value) -> None:
+    """As many as this group has. Each group would otherwise wait for its own."""
+    with when(extent.edges * extent.width >= CACHED_NUMBERS):
+        for position in loop(begin, end):
+            later = job.segments.edge_at(minimum(position + ROWS_AHEAD, extent.edges - 1))
+            list(prefetch_scattered([job.source], row.batch, later, extent, tile).during(row.places()))
+
+
 def select_in_short_groups(job: Quantile, extent: Extent, tile: Tile) -> None:
     for group, row in target().rows(extent.groups, extent, tile):
         begin, end = _bounds(job, extent, group)
         with when(end - begin <= LONG_GROUP):
+            if target().prefetches and job.segments.order:
+                _prefetch_later_rows(job, extent, tile, row, begin, end)
             for place in row.places():
                 _Selection(job, extent, place, group, Team()).run()
 
