@@ -268,6 +268,17 @@ def test_an_index_with_a_row_for_some_batches(device, varying, width):
         np.testing.assert_array_equal(gathered, peak[keys])
 
 
+@pytest.mark.parametrize("position", [0, 7, 8, 13, 39, 42])
+def test_a_graphs_first_bad_end_is_named_wherever_it_lies_in_a_vector(position):
+    for end, name in enumerate(("source", "target")):
+        ends = np.zeros((2, 43), np.int32)
+        ends[:, position + 1 :], ends[end, position] = -1, 5
+        with pytest.raises(IndexError, match=f"has {name} 5 at position {position},"):
+            so.Graph(ends, 5)
+        with pytest.raises(IndexError, match=f"index has 5 at position {position},"):
+            so.Groups(ends[end], 5)
+
+
 @pytest.mark.parametrize("groups", [1, 3, 70])
 def test_many_slices_of_narrow_rows_into_few_groups(groups, as_if_unsorted):
     index, src = np.random.default_rng(0).integers(0, groups, 600_000), features((600_000, 2))

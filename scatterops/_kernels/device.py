@@ -13,7 +13,7 @@ from .buffers import HOST, Buffer, Shape
 from .copying import Axis, copy_strided, merge_axes
 from .edgewise import Mapping, map_edges
 from .formats import ITEM_SIZE
-from .indexing import KeyRows
+from .indexing import KeyRows, permute
 from .messages import Message
 from .prefetching import CACHE_LINE
 from .reductions import Occupied, Reduction, Segments
@@ -106,6 +106,9 @@ class Device(abc.ABC):
     def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
         """Over checked edges from `nodes` sources, reading both ends. `by_target` is their sort, if at hand."""
         self.map_edges(mapping, extent)
+
+    def permute(self, values: Table, order: Table, out: Table, count: int) -> None:
+        self.launch(permute, count, values, order, out, count)
 
     def share(self, stream: int, keep_alive: bool = False) -> None:  # noqa: B027
         """Orders this call with the stream of an array, before and after."""

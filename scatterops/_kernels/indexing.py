@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 from .control import Variable, branch, loop, repeat, runs, search, when
-from .faults import Fault, check_ascent, check_entry, check_key, check_offset
+from .faults import Fault, check_ascent, check_entry, check_key, check_offset, require
 from .tables import Table
-from .target import Extent, Tile, target
+from .target import FIRST_COLUMN, Extent, Tile, target
 from .values import I64, U64, Value, clamp, constant, maximum, minimum, select
 
 NO_GROUP = -1
@@ -136,20 +138,18 @@ def convert_positions(old: Table, new: Table, span: Span, extent: Extent, tile: 
                 new.store(place, group, along.get())
 
 
-def copy_index(index: Table, copy: Table, edges: Value, groups: Value) -> None:
-    for edge in target().each(edges):
-        key = check_key(index, edge, groups)
-        copy[edge] = select(key.below(groups), key, NO_GROUP)
-
-
-def copy_edges(ends: list[Table], copies: list[Table], edges: Value, nodes: list[Value]) -> None:
-    """An edge with a bad end loses both, so every later kernel skips it."""
-    for edge in target().each(edges):
-        source = check_key(ends[0], edge, nodes[0], Fault.SOURCE)
-        destination = check_key(ends[1], edge, nodes[1], Fault.TARGET)
-        is_valid = source.below(nodes[0]) & destination.below(nodes[1])
-        copies[0][edge] = select(is_valid, source, NO_GROUP)
-        copies[1][edge] = select(is_valid, destination, NO_GROUP)
+def copy_checked(ends: list[Table], copies: list[Table], edges: Value, sizes: list[Value]) -> None:
+    """Of an index, or of a graph's two. An edge with a bad end loses both, so every later kernel skips it."""
+    faults = [Fault.INDEX] if len(ends) == 1 else [Fault.SOURCE, Fault.TARGET]
+    for run in target().each_run(edges):
+        found = [end.fetch_rows(FIRST_COLUMN, run[0], len(run)).to(I64) for end in ends]
+        is_valid = functools.reduce(operator.and_, map(Value.below, found, sizes))
+        with when(~is_valid.fold(operator.and_), likely=False):
+            for edge, *keys in zip(run, *map(Value.scalars, found), strict=True):
+                for key, end, size, fault in zip(keys, ends, sizes, faults, strict=True):
+                    require(key.below(size), fault, end, edge, key, size)
+        for copy, keys_found in zip(copies, found, strict=True):
+            copy[run[0]] = select(is_valid, keys_found, NO_GROUP)
 
 
 def permute(values: Table, order: Table, out: Table, count: Value) -> None:

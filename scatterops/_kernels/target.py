@@ -126,6 +126,10 @@ class Target(abc.ABC):
     def each(self, count: Any) -> Iterator[Value]:
         """A parallel loop."""
 
+    def each_run(self, count: Any) -> Iterator[list[Value]]:
+        """The same, over runs of as many numbers as a thread takes in one vector."""
+        return ([number] for number in self.each(count))
+
     def suspects(self, keys: Any, edges: Value, groups: Value, ascending: bool) -> Iterator[Value]:
         """A parallel loop over at least those positions of an index that are at fault."""
         return self.each(edges)

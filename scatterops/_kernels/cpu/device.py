@@ -194,6 +194,9 @@ class HostDevice(Launcher):
     ) -> bool:
         return tabulating.reduce_if_suited(self, reduction, keys, extent, check, key_rows)
 
+    def permute(self, values: Table, order: Table, out: Table, count: int) -> None:
+        self.launch(reordering.into_order, count, values, order, out, count)
+
     def find_offsets(self, keys: Table, offsets: Table, edges: int, groups: int, check: bool) -> None:
         self.launch(sorting.find_offsets, edges + groups, keys, offsets, edges, groups, check)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..control import Variable, loop, repeat, when
+from ..control import Variable, loop, repeat, runs, when
 from ..faults import RECORD_WORDS
 from ..formats import round_to_small_float
 from ..tables import Table
@@ -190,6 +190,10 @@ class HostTarget(Target):
     def each(self, count: Any) -> Iterator[Value]:
         for begin, end in self.ranges(count):
             yield from loop(begin, end)
+
+    def each_run(self, count: Any) -> Iterator[list[Value]]:
+        for begin, end in self.ranges(count):
+            yield from runs(begin, end, SCREENED)
 
     def suspects(self, keys: Any, edges: Value, groups: Value, ascending: bool) -> Iterator[Value]:
         for begin, end in self.ranges(edges):
