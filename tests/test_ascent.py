@@ -63,7 +63,7 @@ def test_one_descent_is_found_wherever_it_lies(dtype, noticed):
     size, src = min(np.iinfo(dtype).max, 200), np.arange(EDGES)
     index = between_guard_pages((1 + src * (size - 1) // EDGES).astype(dtype), at_end=True)
     borders = [block * ascent.BLOCK + step for block in (1, 2, 3) for step in (-1, 0, 1)]
-    for position in [*range(1, 2 * ascent.LANES), *borders, *range(EDGES - ascent.LANES, EDGES)]:
+    for position in [*range(1, 32), *borders, *range(EDGES - 16, EDGES)]:
         kept, index[position] = index[position], 0
         np.testing.assert_array_equal(so.scatter_sum(src, index), np.bincount(index.astype(int), src))
         index[position] = kept

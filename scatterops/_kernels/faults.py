@@ -49,10 +49,10 @@ def require(holds: Value, fault: Fault, table: Table, position: Any, value: Valu
         target().report(fault + UNSIGNED * (table.format == U64), position, value, limit)
 
 
-def check_key(keys: Table, position: Value, groups: Value, fault: Fault = Fault.INDEX) -> Value:
+def check_key(keys: Table, position: Value, groups: Value) -> Value:
     """Reads an entry of an index, and reports it if it names no group."""
     key = keys[position]
-    require(key.below(groups), fault, keys, position, key, groups)
+    require(key.below(groups), Fault.INDEX, keys, position, key, groups)
     return key
 
 

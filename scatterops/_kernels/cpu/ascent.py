@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import operator
-
 import numpy as np
 
-from ..control import Variable, runs, when
+from ..control import loop, when
 from ..formats import INTEGERS
 from ..reducers import REDUCERS
 from ..reductions import Reduction
 from ..tables import Table
-from ..target import FIRST_COLUMN, Extent
-from ..values import BOOL, F32, F64, Value, constant
+from ..target import Extent
+from ..values import F32, F64, Value, as_value, maximum
 from .slicing import NARROW, NARROW_REDUCERS, has_few_groups
 from .target import host
 
 FEWEST_EDGES, UNCACHED_EDGES = 1 << 13, 1 << 18
-SAMPLES, BLOCK, LANES = 8, 4096, 16
+SAMPLES, BLOCK = 8, 4096
+ANY_GROUPS = 2**63 - 1  # The range is checked later.
 _ENTRY_AT = {format: np.ctypeslib.as_ctypes_type(np.dtype(format)).from_address for format in INTEGERS}
 
 
@@ -56,12 +55,9 @@ def is_possible(address: int, stride: int, format: str, edges: int) -> bool:
 
 def find_descent(keys: Table, edges: Value, found: Table) -> None:
     """Sets a word that was 0 if an entry is below the one before it."""
-    for begin, end in host().blocks(edges - 1, BLOCK):
+    for begin, end in host().blocks(edges, BLOCK):
         with when(found[0] == 0):
-            falls = Variable(constant(False, BOOL, LANES))
-            for run in runs(begin, end, LANES):
-                host().follow(keys, run[0])
-                before, after = (keys.fetch_rows(FIRST_COLUMN, run[0] + step, len(run)) for step in (0, 1))
-                falls.set(falls.get() | (after < before).spread(LANES))
-            with when(falls.get().fold(operator.or_)):
-                found[0] = 1
+            suspect = host().sound_until(keys, begin, end, as_value(ANY_GROUPS), ascending=True)
+            for edge in loop(maximum(suspect, 1), end):
+                with when(keys[edge] < keys[edge - 1]):
+                    found[0] = 1
