@@ -25,7 +25,8 @@ from scatterops._kernels.values import I64, U8, Value, constant, minimum
 
 LIMIT = "the memory limit"
 ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
-FAR_ROWS, FAR_BYTES = 64, 16384  # The limit keeps its own, so that a change to a kernel cannot lower it.
+FAR_ROWS, FAR_BYTES = 128, 16384  # The limit keeps its own, so that a change to a kernel cannot lower it.
+CACHED_BYTES = 10 << 20
 
 
 def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_all: bool) -> None:
@@ -49,10 +50,10 @@ def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_a
         sink[0] = seen.get()
 
 
-def _touch_far_rows(rows: Table, order: Table, count: Value, sink: Table, row: Tile) -> None:
+def _touch_far_rows(rows: Table, order: Table, count: Value, sink: Table, row: Tile, is_cached: bool) -> None:
     """The same for a processor that `fetches_far`. A row's bytes are compiled in, as its lanes, to leave no loop."""
     lines = from_both_ends(sorted({*range(0, row.lanes, CACHE_LINE), row.lanes - 1}, reverse=True), 1)
-    ahead = min(FAR_BYTES // row.lanes, FAR_ROWS)
+    ahead = min(FAR_BYTES // row.lanes, FAR_ROWS >> is_cached)
     for begin, end in host().ranges(count):
         seen = Variable(0)
         for position in loop(begin, end):
@@ -106,7 +107,7 @@ def touching(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable
             return
         arguments = rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink
         if tuning().fetches_far:
-            device.launch(_touch_far_rows, len(order), *arguments, Tile(rows.row_stride))
+            device.launch(_touch_far_rows, len(order), *arguments, Tile(rows.row_stride), array.nbytes < CACHED_BYTES)
         else:
             device.launch(_touch_rows, len(order), *arguments, tuning() != ZEN3)
 

@@ -111,6 +111,7 @@ def test_a_quantile_looks_ahead_only_to_the_end_of_the_order():
 def test_which_gathered_rows_are_prefetched(monkeypatch, tune_apart, rows, width, step, is_prefetched):
     """Here a prefetch marks its row."""
     monkeypatch.setattr(HostTarget, "prefetch", lambda self, row, *_: self.store(row, constant(1, "float32")))
+    monkeypatch.setattr(HostTarget, "follow", lambda *_: None)  # That asks for the index.
     tune_apart(DEFAULT._replace(cached_table_bytes=10_000))
     x = np.zeros((rows, width), np.float32)
     so.gather(x, np.arange(rows)[::step], 0)

@@ -78,7 +78,8 @@ def map_one_by_one(
 
     for position, row in rows:
         edge = mapping.edge_at(position)
-        mapping.follow(row.batch, position)
+        if target().follows_edges:
+            mapping.follow(row.batch, position)
         if prefetches is None:
             ahead = ahead_of(position, row)
         else:

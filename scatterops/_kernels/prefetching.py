@@ -13,7 +13,7 @@ from .values import Value, clamp, minimum
 
 CACHE_LINE = 64
 SCATTERED_BYTES_AHEAD, MOST_BYTES_AHEAD = 4096, 16384
-FAR_ROWS, FAR_BYTES = 64, 12288
+FAR_ROWS, FAR_BYTES = 128, 12288
 
 
 def scattered_rows_ahead(row_bytes: Value, fewest: int, most: int) -> Value:
@@ -21,9 +21,9 @@ def scattered_rows_ahead(row_bytes: Value, fewest: int, most: int) -> Value:
     return minimum(clamp(SCATTERED_BYTES_AHEAD // row_bytes, fewest, most), MOST_BYTES_AHEAD // row_bytes + 1)
 
 
-def far_rows_ahead(row_bytes: Value) -> Value:
+def far_rows_ahead(row_bytes: Value, most: Any = FAR_ROWS) -> Value:
     """For a processor that `fetches_far`. They fill at most a quarter of its L1."""
-    return minimum(FAR_BYTES // row_bytes + 1, FAR_ROWS)
+    return minimum(FAR_BYTES // row_bytes + 1, most)
 
 
 class Prefetch(NamedTuple):
@@ -73,10 +73,9 @@ def prefetch_scattered(
 
 def follow_edges(message: Message, order: Table | None, ends: list[Table | None], batch: Any, position: Any) -> None:
     """Asks for what comes later in the tables that are read in order, a few bytes an edge."""
-    if target().follows_edges:
-        in_order = [order] if order else [table for table in message.tables if table.role == EDGE]
-        for table in filter(None, [*ends, *in_order]):
-            target().follow(table, position, batch)
+    in_order = [order] if order else [table for table in message.tables if table.role == EDGE]
+    for table in filter(None, [*ends, *in_order]):
+        target().follow(table, position, batch)
 
 
 def forestall_overrun(tables: list[Table], batch: Any, edge: Edge, extent: Extent) -> None:

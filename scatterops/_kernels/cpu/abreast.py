@@ -24,7 +24,7 @@ def edges_abreast(mapping: Mapping, tile: Tile, tuning: Tuning) -> int:
     if mapping.out.per != FEATURE or mapping.order or tile.heads != 1 or tile.vectors != 1:
         return 1
     if not mapping.message.has_exponential:
-        return 4 if tile.lanes == 1 else 1
+        return 8 if tile.lanes == 1 else 1
     if tile.lanes > 4 and not (tuning.fetches_far and tile.lanes % 8 == 0):  # Longer rows ask for lines in bursts.
         return 1
     return (16 if tile.lanes <= 2 else 8 if tile.lanes <= 8 else 4) >> (mapping.message.work == F64)
@@ -44,7 +44,8 @@ def _map_side_by_side(mapping: Mapping, row: HostRow, begin: Value, end: Value) 
     for _ in repeat(lambda: position.get() + count <= stop.get()):
         first, edges = position.get(), []
         stop.set(first)
-        mapping.follow(row.batch, first)
+        if host().follows_edges or row.tile.lanes == 1:
+            mapping.follow(row.batch, first)
         if mapping.message.has_exponential:
             _prefetch(mapping, row, first, count)
         with contextlib.ExitStack() as all_grouped:
@@ -68,7 +69,7 @@ def _prefetch(mapping: Mapping, row: HostRow, first: Value, count: int) -> None:
     for table in tables:
         if table.role == EDGE and is_far and place.lanes >= 4:
             for line in range(0, count * place.lanes * ITEM_SIZE[table.format], CACHE_LINE):
-                table.prefetch(place, first, host().stream_bytes_ahead + line, level=1)
+                table.prefetch(place, first, host().tuning.short_rows_bytes_ahead + line, level=1)
 
 
 def _fetch(table: Table, place: Place, edges: list[Edge]) -> Value:

@@ -55,7 +55,7 @@ class Column:
         """Takes in `lanes` edges from each of `firsts`, side by side. The processor does not foresee such loads."""
         for first in firsts[:: EDGES_IN_A_LINE // self.lanes]:
             for table in self.reduction.message.tables:
-                table.prefetch(self.place, first, host().stream_bytes_ahead, level=1)
+                table.prefetch(self.place, first, host().tuning.short_rows_bytes_ahead, level=1)
         bits = [
             concatenate([table.fetch_rows(self.place, first, self.lanes) for first in firsts])
             for table in self.reduction.message.tables

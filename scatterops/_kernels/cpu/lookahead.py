@@ -7,11 +7,11 @@ import math
 from ..control import Variable, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
-from ..prefetching import Prefetch, far_rows_ahead, follow_edges, prefetch_scattered, scattered_rows_ahead
+from ..prefetching import FAR_ROWS, Prefetch, far_rows_ahead, follow_edges, prefetch_scattered, scattered_rows_ahead
 from ..reductions import Reduction, Segments
 from ..tables import EDGE, SOURCE
 from ..target import FIRST_COLUMN, Extent
-from ..values import BOOL, I64, Value, call, constant, minimum
+from ..values import BOOL, I64, Value, call, constant, minimum, select
 from .rows import HostRow
 from .target import host
 from .tuning import BEYOND_CACHE, Tuning
@@ -21,6 +21,8 @@ PAGES_TOGETHER = 8
 LED_ROW, LED_SOURCE_ROW = 256, 512  # bytes. Source rows are read again and again, so many are in the cache.
 BRIEF_ROW = 128  # bytes. Asking for such a row takes as many instructions as adding it.
 NEAR_ROW, NEAR_TABLE = 1024, 2 << 30  # bytes. From either on, rows that are read once lose by being fetched far.
+CACHED_ROWS = 10 << 20  # bytes. They come from L3, and so in half the time.
+FAR_STREAMED_ROWS = range(17, 512)  # bytes in a row that is read in order, and gains by being fetched far
 SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
 
 
@@ -45,21 +47,26 @@ class Lookahead:
         streamed = [t for t in tables if t.role == EDGE]
         if tuning.streams_unaided:
             streamed = [t for t in streamed if ITEM_SIZE[t.format] < 4 or 0 < tile.vectors <= 2]
-        self.streamed = streamed if tile.lanes >= 8 and not self.scattered else []
+        item = ITEM_SIZE[tables[0].format]
+        streams_far = tuning.fetches_far and not self.scattered and tile.unrolled_lanes * item in FAR_STREAMED_ROWS
+        self.streamed = streamed if streams_far or (tile.lanes >= 8 and not self.scattered) else []
         is_long = not 0 < tile.unrolled_lanes <= SHORT_ROW
         self.finds_pages = tuning.finds_pages and self.scattered and is_hot and is_long
-        item = ITEM_SIZE[tables[0].format]
         row_bytes = extent.heads * extent.width * item
         if is_far:
-            self.rows_ahead = far_rows_ahead(row_bytes)
+            rows = extent.edges if tables[0].role == EDGE else extent.groups  # Sources are taken to be as many.
+            most = select(rows * row_bytes < CACHED_ROWS, FAR_ROWS // 2, FAR_ROWS)
+            self.rows_ahead = far_rows_ahead(row_bytes, most)
         elif self.scattered:
             self.rows_ahead = scattered_rows_ahead(row_bytes, 8, 32) * tuning.cache_level
+        elif streams_far:
+            self.rows_ahead = tuning.short_rows_bytes_ahead // row_bytes + 1
         else:
             self.rows_ahead = (tuning.bytes_ahead if item >= 4 else tuning.bytes_ahead_to_decode) // row_bytes + 1
         head_bytes = tile.vectors * tile.lanes * item or math.inf
         is_brief = self.scattered and not is_long and tile.heads * head_bytes <= BRIEF_ROW
         self.brief_rows_ahead = Variable(self.rows_ahead) if is_brief else None
-        self.cache_level = 1 if is_far else None
+        self.cache_level = 1 if is_far or streams_far else None
         fans_out = tuning.fans_out_from is not None and head_bytes >= tuning.fans_out_from
         self.may_fan_out = fans_out and self.streamed and is_hot and item > 1
         # The processor follows a row only as fast as it is read, so there must be little work for each byte.
@@ -70,14 +77,16 @@ class Lookahead:
         self.stretch = 1 << (63 - call("llvm.ctlz.i64", I64, STRETCH_BYTES // row_bytes | 1, constant(True, BOOL)))
 
     def open_group(self, end: Value) -> None:
-        """Keeps the later edges of brief rows in range, which takes that bound out of the group's loop."""
+        """Takes two jobs out of the group's loop: following the edges, and keeping later ones in range."""
+        if host().fetches_far and self.segments.order and self.segments.sources:
+            follow_edges(self.message, self.segments.order, [self.segments.sources], self.row.batch, end)
         if self.brief_rows_ahead:
             edges = self.row.extent.edges
             with when(end > edges - self.rows_ahead, likely=False):
                 self.brief_rows_ahead.set(edges - end)
 
     def open_run(self, run: list[Value]) -> None:
-        if not self.streamed:
+        if host().follows_edges and not self.streamed:
             follow_edges(self.message, self.segments.order, [self.segments.sources], self.row.batch, run[0])
         if self.finds_pages:
             self._find_pages(run)
@@ -87,7 +96,7 @@ class Lookahead:
             row, choices = self.row, (self.leading_lines, self.cache_level)
             later = self._later_edge(position)
             return prefetch_scattered(self.scattered, row.batch, later, row.extent, row.tile, *choices)
-        return Prefetch(self.streamed, Edge(position + self.rows_ahead))
+        return Prefetch(self.streamed, Edge(position + self.rows_ahead), self.cache_level)
 
     def fanned_out(self, position: Value) -> Prefetch:
         """Asks for the next four stretches of rows by turns, which memory serves as four streams."""

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ..control import Variable, loop, when
 from ..edgewise import Mapping, map_one_by_one
 from ..formats import ITEM_SIZE
+from ..prefetching import CACHE_LINE
 from ..tables import GROUP
-from ..target import Extent, Tile
-from ..values import BOOL, Value, constant
+from ..target import Extent, Row, Tile
+from ..values import BOOL, Value, constant, minimum
 from . import bypassing
 from .target import host
 
 WIDEST_ROW = 32  # bytes. Asking for such a row takes about as long as copying it.
 CACHED_TABLES = 4  # Reads overlap so well that they may miss the cache more often than totals may.
 SAMPLES, SAMPLED_EDGES = 4, 32
+STRETCH = 32  # edges
 
 
 def _needs_prefetching(mapping: Mapping, extent: Extent, tile: Tile, begin: Value, end: Value) -> Value | None:
@@ -33,6 +37,16 @@ def _needs_prefetching(mapping: Mapping, extent: Extent, tile: Tile, begin: Valu
     return is_scattered.get()
 
 
+def _edges_in_turn(mapping: Mapping, row: Row, begin: Value, end: Value) -> Iterator[tuple[Value, Row]]:
+    """Asks for their ends a stretch at a time. Reading one late would hold up the prefetch of its row."""
+    for first in loop(begin, end, STRETCH):
+        for table in filter(None, [None if mapping.key_rows else mapping.keys, mapping.sources, mapping.order]):
+            for line in range(0, STRETCH, CACHE_LINE // ITEM_SIZE[table.format]):
+                host().follow(table, first + line)
+        for edge in loop(first, minimum(first + STRETCH, end)):
+            yield edge, row
+
+
 def map_rows(mapping: Mapping, extent: Extent, tile: Tile, may_bypass: Value) -> None:
     """`may_bypass` says that the output is large, and not in fresh pages."""
     bypasses = bypassing.suits_mapping(mapping, extent, tile, may_bypass)
@@ -40,4 +54,4 @@ def map_rows(mapping: Mapping, extent: Extent, tile: Tile, may_bypass: Value) ->
         own = mapping.in_batch(row.batch, extent)
         prefetches = _needs_prefetching(own, extent, tile, begin, end)
         for (out,) in bypassing.each_way([mapping.out], bypasses):
-            map_one_by_one(own._replace(out=out), ((edge, row) for edge in loop(begin, end)), extent, tile, prefetches)
+            map_one_by_one(own._replace(out=out), _edges_in_turn(own, row, begin, end), extent, tile, prefetches)

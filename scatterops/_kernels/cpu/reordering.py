@@ -19,7 +19,7 @@ from . import locality
 from .target import host
 from .tuning import Tuning
 
-TOGETHER, EDGES_AHEAD = 8, 96
+TOGETHER = 8
 FEWEST_BYTES = 4 << 20  # Fewer bytes of rows share the cache with the weights well enough.
 SAMPLE = 4096  # edges
 
@@ -29,7 +29,7 @@ def _runs_of_edges(order: Table, edges: Value, scattered: Table) -> Iterator[lis
     for begin, end in host().ranges(edges):
         for run in runs(begin, end, TOGETHER):
             host().follow(order, run[0])
-            later = minimum(run[0] + EDGES_AHEAD, edges - len(run))
+            later = minimum(run[0] + host().tuning.words_ahead * 3 // 2, edges - len(run))
             for ahead in range(len(run)):
                 scattered.prefetch(FIRST_COLUMN, order[later + ahead])
             yield [(position, order[position]) for position in run]

@@ -17,7 +17,7 @@ TOGETHER = 4  # A load waits to learn where earlier stores go, so this many edge
 SCANNED = 8
 CURSOR_GAP = 1024  # between the slices, or each thread would prefetch lines that the next one writes
 CACHED_KEYS = 2048  # checked and then read again from L1
-CACHED_ORDER, EDGES_AHEAD = 1 << 18, 64  # The slots of a longer order are asked for early.
+CACHED_ORDER = 1 << 18  # The slots of a longer order are asked for early.
 
 
 def find_offsets(keys: Table, offsets: Table, edges: Value, groups: Value, check: bool) -> None:
@@ -94,8 +94,9 @@ def counting_sort(
     """Each slice of the edges counts its own buckets, and then writes behind the slices before it."""
     edges, groups, slices, cursors, totals = counting
     shift, starts, moved = partition or (0, offsets, order)
-    buckets = (groups >> shift) + 1
-    prefetched = select(edges > CACHED_ORDER, edges - EDGES_AHEAD, 0)
+    buckets, edges_ahead = (groups >> shift) + 1, host().tuning.words_ahead
+    prefetched = select(edges > CACHED_ORDER, edges - edges_ahead, 0)
+    prefetch_slot = host().prefetch_to_write if host().fetches_far else host().prefetch
 
     def group_of(key: Value) -> Value:
         """One more than the last is for edges with no group."""
@@ -132,8 +133,8 @@ def counting_sort(
             if not partition:
                 with when(run[-1] < prefetched):
                     for edge in run:
-                        cursor = cursors.batch(part)[group_of(keys[edge + EDGES_AHEAD])]
-                        host().prefetch(order.address + cursor * order.row_stride)
+                        cursor = cursors.batch(part)[group_of(keys[edge + edges_ahead])]
+                        prefetch_slot(order.address + cursor * order.row_stride)
             host().follow(keys, run[0])
             found = [group_of(keys[edge]) for edge in run]
             slots = advance(cursors.batch(part), [group >> shift for group in found], 1)
@@ -141,7 +142,7 @@ def counting_sort(
                 slot = minimum(slot, edges - 1)  # Another thread may change the index between the passes.
                 moved[slot] = edge << shift | group & ((1 << shift) - 1) if partition else edge
                 if partition:
-                    host().prefetch(moved.address + slot * moved.row_stride + CACHE_LINE, level=1)
+                    host().prefetch_to_write(moved.address + slot * moved.row_stride + CACHE_LINE)
 
     if partition:
         for bucket, _ in host().ranges(buckets, most=1):
@@ -162,7 +163,7 @@ def _sort_bucket(
     for group in unrolled(first, first + size, 8):
         offsets[group] = 0
     for run in runs(begin, end, TOGETHER):
-        host().prefetch(order.address + run[0] * order.row_stride, level=1)  # Or the stores below wait in turn.
+        host().prefetch_to_write(order.address + run[0] * order.row_stride)  # Or the stores below wait in turn.
         advance(offsets, [group_of(partition.entries[position]) for position in run], 1)
     total = Variable(begin)
     for group in unrolled(first, first + size, 2):

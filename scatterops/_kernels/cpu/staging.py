@@ -8,6 +8,7 @@ from __future__ import annotations
 from ..control import runs
 from ..formats import ITEM_SIZE
 from ..messages import Message
+from ..prefetching import follow_edges
 from ..reductions import Reduction, Segments
 from ..tables import Table
 from ..values import minimum
@@ -16,7 +17,7 @@ from .columns import MOST_LANES
 from .target import host
 
 CHUNK_BYTES = 16 << 10  # half of the smallest stack that Python gives a thread
-TOGETHER, EDGES_AHEAD = 8, 64
+TOGETHER = 8
 
 
 def is_needed(message: Message, segments: Segments) -> bool:
@@ -35,7 +36,8 @@ def staged(chunk: Chunk, segments: Segments) -> Reduction:
     stack = host().local((CHUNK_BYTES + 2 * margin) // 8)
     ready = Table(stack.address + margin - chunk.begin * item, 0, item, message.work)
     for run in runs(chunk.begin, chunk.end, TOGETHER):
-        later = minimum(run[0] + EDGES_AHEAD, chunk.row.extent.edges - len(run))
+        follow_edges(message, segments.order, [segments.sources], place.batch, run[0])
+        later = minimum(run[0] + host().tuning.words_ahead, chunk.row.extent.edges - len(run))
         for step, position in enumerate(run):
             for table in segments.scattered(message.tables):
                 table.prefetch(place, segments.edge_at(later + step).row_of(table), level=1)

@@ -47,8 +47,6 @@ from .tuning import Tuning
 MOST_PHASES = 6
 LAST_CLAIMS = 4  # The last claims are 2^4 times shorter than the first.
 SCREENED = 8
-INDEX_BYTES_AHEAD = 2048  # A processor loses track of a stream among scattered accesses.
-FAR_BYTES_AHEAD = 8192  # in a stream of rows, for a processor that `fetches_far`
 UNCACHED_BYTES = 16  # the size and alignment of a store around the cache. Wider ones are no faster.
 # The job starts with the fault record and two counters for each phase. Then come the address of the
 # system's yield function, what share of the tasks that are left a claim takes, and the kernel's arguments.
@@ -68,6 +66,11 @@ def _byte_pointer(address: ir.Value) -> ir.Value:
     return builder().inttoptr(address, ir_type(U8).as_pointer())
 
 
+def _prefetch(address: Value, level: int, will_write: bool) -> None:
+    intent, locality, is_data = (constant(flag, I32) for flag in (will_write, 4 - level, True))
+    call("llvm.prefetch.p0", None, Value(_pointer(address, ir_type(U8)), I64), intent, locality, is_data)
+
+
 class HostTarget(Target):
     prefetches = True
     run_length = 4096
@@ -78,7 +81,6 @@ class HostTarget(Target):
         self.overruns_rows = tuning.overruns_rows
         self.follows_edges = tuning.follows_edges
         self.fetches_far = tuning.fetches_far
-        self.stream_bytes_ahead = FAR_BYTES_AHEAD if tuning.fetches_far else INDEX_BYTES_AHEAD
         self.bypasses_from = tuning.bypasses_from if register_bits else None  # See `store_uncached`.
         self.converts_half = converts_half
         self.register_bits = register_bits
@@ -134,13 +136,15 @@ class HostTarget(Target):
         return Table(Value(builder().ptrtoint(words, ir_type(I64)), I64), 0, 8, I64)
 
     def prefetch(self, address: Value, offset: Any = 0, level: int | None = None) -> None:
-        read, locality, data = (constant(flag, I32) for flag in (0, 4 - (level or self.tuning.cache_level), 1))
-        pointer = _pointer(address + offset, ir_type(U8))
-        call("llvm.prefetch.p0", None, Value(pointer, I64), read, locality, data)
+        _prefetch(address + offset, level or self.tuning.cache_level, will_write=False)
+
+    def prefetch_to_write(self, address: Value) -> None:
+        """Into L1. It also takes the line from any other core that has it."""
+        _prefetch(address, 1, will_write=True)
 
     def follow(self, table: Table, row: Value, batch: Any = 0) -> None:
         """Asks for what comes later in an index, or in the narrow rows that are read beside it."""
-        table.prefetch(FIRST_COLUMN._replace(batch=batch), row, INDEX_BYTES_AHEAD, level=1)
+        table.prefetch(FIRST_COLUMN._replace(batch=batch), row, self.tuning.index_bytes_ahead, level=1)
 
     def settle(self, value: Value) -> None:
         """Computes a vector before any later load. LLVM would load a whole row first, and spill registers."""

@@ -15,6 +15,7 @@ class Tuning(NamedTuple):
     # Rows that are read in order
     bytes_ahead: int = 2048
     bytes_ahead_to_decode: int = 1024  # for numbers of under four bytes
+    short_rows_bytes_ahead: int = 2048  # where they are fetched into L1
     streams_unaided: bool = False  # unless decoding or short rows fill the processor's window with work
     braids: bool = False
     fans_out_from: int | None = None  # bytes in a row
@@ -28,11 +29,14 @@ class Tuning(NamedTuple):
     reads_to_copy_winners: int = 0  # into panels. Where L3 is little faster than memory, each must be read more often.
 
     # The index itself
+    index_bytes_ahead: int = 2048  # A processor loses track of a stream among scattered accesses.
+    words_ahead: int = 64  # edges, for one scattered number each
     follows_edges: bool = False  # for a processor that is late with the edges' ends, weights and narrow rows too
     partitions_from: int = 1 << 18  # groups whose cursors overflow L2
     copies_weights_from: int = 1 << 19  # edges. Fewer weights are looked up among the rows.
 
     # Outputs
+    totals_ahead: int = 48  # edges, for their rows in a table of unsorted totals
     cached_table_bytes: int = 256 << 10  # A smaller table of unsorted totals needs no prefetch.
     bypasses_from: int | None = None  # bytes that a call moves, from which it writes around the cache
 
@@ -52,8 +56,12 @@ ZEN3 = Tuning(
 ZEN4 = Tuning(cached_table_bytes=1 << 20, bypasses_from=BEYOND_CACHE)
 ZEN5 = Tuning(
     bytes_ahead_to_decode=8192,
+    short_rows_bytes_ahead=8192,
     fetches_far=True,
+    index_bytes_ahead=4096,
+    words_ahead=128,
     copies_weights_from=1 << 22,
+    totals_ahead=160,
     cached_table_bytes=1 << 20,
     bypasses_from=BEYOND_CACHE,
 )

@@ -27,7 +27,6 @@ from .stacking import HEIGHT, Stacked, stacked
 from .target import host
 
 SINGLE_COLUMN = Tile(1, 1, 1)
-EDGES_AHEAD = 48
 SHORT_BESIDE_FAR = 16  # bytes in a row that is followed as the index is, where longer ones are fetched far
 FINISHED_TOGETHER = 8
 COLUMN_RUN = HEIGHT  # edges. A stack then reads squares, and banks its sums when a lone column would.
@@ -84,7 +83,7 @@ class _Totals:
         self.followed, self.prefetched = (streamed, []) if has_short_rows else ([], streamed)
         if isinstance(source, Stacked):
             self.followed, self.prefetched = source.columns(row.batch), []
-        self.rows_ahead = host().stream_bytes_ahead // (extent.heads * extent.width * item) + 1
+        self.rows_ahead = host().tuning.short_rows_bytes_ahead // (extent.heads * extent.width * item) + 1
         self.cache_level = 1 if is_far else None
 
     def _count(self, group: Value) -> Table:
@@ -227,7 +226,7 @@ def reduce_unsorted(
         first = first_key(key_rows, batch, extent)
         for run in runs(begin, end, totals.run_length):
             with when(extent.groups * states.rows.row_stride > host().tuning.cached_table_bytes):
-                later = minimum(run[0] + EDGES_AHEAD, extent.edges - len(run))
+                later = minimum(run[0] + host().tuning.totals_ahead, extent.edges - len(run))
                 for ahead in range(len(run)):
                     totals.prefetch(keys[first + later + ahead])
             host().follow(keys, first + run[0])
