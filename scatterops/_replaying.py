@@ -21,7 +21,6 @@ from ._frameworks.stand_ins import Recording
 from ._kernels.buffers import HOST
 from ._kernels.cpu import replay
 from ._kernels.cpu.device import HostDevice
-from ._kernels.cpu.locality import LARGE, are_small
 from ._primitives.backend import Array
 from .graph import Graph
 from .groups import Groups
@@ -89,13 +88,11 @@ def replayed(function: Function, kept: Any = Groups) -> Function:
         for plan in plans:
             if (results := plan(device, arrays, numbers, index, size)) is not None:
                 return results
-        if is_on_graph and not (are_small(arrays) and (not is_kept or max(index.num_nodes) < LARGE)):
-            return function(src, index, other, size, dim, *options)  # It may be sampled.
         if is_on_graph and is_kept and _gains_a_sort(index, arrays[2:], by_source=framework.needs_gradient(src)):
             return call(src, index, other, size, dim, *options)  # So even its first call finds a plan.
         results = function(src, index, other, size, dim, *options)
         given = arrays, index, size, dim, *options
-        plans.note_miss(lambda: _plan(function, Recording(framework, differentiate), *given, is_edges=is_edges))
+        plans.note_miss(lambda: _plan(function, Recording(framework, differentiate), *given, is_edges=is_edges), arrays)
         return results
 
     return cast(Function, call)

@@ -110,13 +110,16 @@ def test_an_index_that_was_changed_unseen_is_still_checked(ruled):
 def test_a_large_gradient_is_replayed_unless_a_graph_is_sampled(ruled, monkeypatch):
     nodes = LARGE // 64
     upstream, graph = torch.ones(nodes, 64), so.Graph(torch.arange(nodes).expand(2, -1), nodes)
-    x, unplanned = upstream.clone().requires_grad_(), calls_to(monkeypatch, Device, "perform")
-    for call, is_sampled in [
-        (lambda: so.scatter_sum(x, graph.targets, 0), False),
-        (lambda: so.propagate(x, graph), True),
+    dense = so.Graph(torch.arange(10 * nodes).remainder(nodes).expand(2, -1), nodes)
+    x, weight = upstream.clone().requires_grad_(), torch.ones(10 * nodes, requires_grad=True)
+    unplanned = calls_to(monkeypatch, Device, "perform")
+    for call, leaf, expected, is_sampled in [
+        (lambda: so.scatter_sum(x, graph.targets, 0), x, 1, False),
+        (lambda: so.propagate(x, graph), x, 1, False),
+        (lambda: so.propagate(upstream, dense, weight), weight, 64, True),
     ]:
         for _ in range(4):
             result = call()
             ruled.clear(), unplanned.clear()
-            assert torch.equal(torch.autograd.grad(result, x, upstream)[0], upstream)
+            assert (torch.autograd.grad(result, leaf, upstream)[0] == expected).all()
         assert bool(ruled) == bool(unplanned) == is_sampled

@@ -168,13 +168,50 @@ def test_gradients_hold_at_every_length(checked, monkeypatch, needs):
     assert replayed == list(map(results_at, graphs))
 
 
-def test_a_graph_that_is_sampled_is_not_planned(checked):
+def test_a_graph_that_is_sampled_is_not_planned(checked, monkeypatch):
     nodes = LARGE // 64
     graph = so.Graph(np.random.default_rng(0).integers(0, nodes, (2, 10 * nodes)), nodes)
     x = np.ones((nodes, 64), np.float32)
     for _ in range(4):
         checked.clear()
         assert (so.edge_dot(x, x, graph) == 64).all() and checked
+    attempts = calls_to(monkeypatch, replay.Planner, "__init__")
+    assert (so.edge_dot(x, x, graph) == 64).all() and not attempts
+
+    small = so.Graph(EDGES, 4)
+    for _ in range(3):
+        checked.clear()
+        assert (so.edge_dot(x[:4], x[:4], small) == 64).all()
+    assert not checked
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+@pytest.mark.parametrize("sizes", [(LARGE // 64, LARGE // 32), (LARGE // 32, LARGE // 64)])
+def test_large_graphs_give_the_same_bits_whether_planned_or_sampled(monkeypatch, is_kept, sizes):
+    x, calls = numbers(LARGE // 32, 64), []
+    for nodes, degree in itertools.product(sizes, (3, 8)):
+        edge_index = np.random.default_rng(0).integers(0, nodes, (2, degree * nodes))
+        calls += [(x[:nodes], so.Graph(edge_index, nodes) if is_kept else edge_index)] * 3
+
+    def results():
+        return [
+            hash((so.propagate(rows, graph).tobytes(), so.edge_dot(rows, rows, graph).tobytes()))
+            for rows, graph in calls
+        ]
+
+    replayed = results()
+    stop_replaying(monkeypatch)
+    assert replayed == results()
+
+
+def test_a_large_graph_that_is_not_sampled_is_planned(checked):
+    nodes = LARGE // 64
+    edge_index, x = np.random.default_rng(0).integers(0, nodes, (2, 10 * nodes)), np.ones((nodes, 64), np.float32)
+    graph = so.Graph(edge_index, nodes)
+    for _ in range(3):
+        checked.clear()
+        assert (so.propagate(x, graph) == np.bincount(edge_index[1], minlength=nodes)[:, None]).all()
+    assert not checked
 
 
 @pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray])

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from .._kernels.buffers import HOST
 from .._kernels.cpu import replay
 from .._kernels.cpu.device import HostDevice
-from .._kernels.cpu.locality import are_small
 from .._primitives.backend import Array
 from .._primitives.derivatives import Rule
 from .._primitives.primitive import Spec
@@ -67,6 +66,5 @@ def replayed_gradients(
     for plan in plans:
         if (gradients := plan(device, arrays, numbers, specs, options)) is not None:
             return gradients
-    if not rule.may_sample or are_small(arrays):
-        plans.note_miss(lambda: _plan(framework, call, arrays, needs))
+    plans.note_miss(lambda: _plan(framework, call, arrays, needs), arrays)
     return None

@@ -30,7 +30,6 @@ class Operation(Protocol):
     name: str
     lengths: tuple[int, ...]  # which options are lengths
     free_axes: int  # how many of an array's first axes change from batch to batch
-    may_sample: bool  # whether the values in a large array may choose its kernels
 
     @property
     def outputs(self) -> Callable[..., list[tuple[Shape, str]]]: ...

@@ -12,6 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
+class NeedsValues(Exception):
+    """The code would choose by what an array holds, which is no guard."""
+
+
 class Script:
     def __init__(self) -> None:
         self.early: list[str] = []  # arithmetic and guards on the inputs, which run before anything has an effect

@@ -135,7 +135,6 @@ PROPAGATE = Primitive(
     ("SymInt size", "str reduce", "str format", "str arg_format", "bool winners_at_source"),
     _propagate_outputs,
     _propagate,
-    may_sample=True,
 )
 EDGE_DOT = Primitive(
     "edge_dot",
@@ -143,5 +142,4 @@ EDGE_DOT = Primitive(
     ("int axes", "str format", "bool winners_at_source"),
     _edge_dot_outputs,
     _edge_dot,
-    may_sample=True,
 )

@@ -27,7 +27,6 @@ class Primitive:
     outputs: Callable[..., list[tuple[tuple[Any, ...], str]]]  # from specs and options to shapes and formats
     run: Callable[..., None]  # from a device, the output buffers, the input buffers and options
     free_axes: int = 1
-    may_sample: bool = False
 
     def __post_init__(self) -> None:
         self.lengths = tuple(number for number, option in enumerate(self.options) if option.startswith("SymInt"))

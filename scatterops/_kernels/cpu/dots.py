@@ -98,7 +98,7 @@ def _blocks(nodes: int, row_bytes: int, degree: int) -> Blocks | None:
     """Each block costs a pass over the other end's rows, each of which has `degree` edges to repay that."""
     for most_bytes, fewest_edges in BLOCK_SIZES:
         shift = max(most_bytes // row_bytes, 1).bit_length() - 1
-        count = (nodes - 1 >> shift) + 1
+        count = (nodes - 1) // (1 << shift) + 1
         if FEWEST_BLOCKS <= count <= min(degree // fewest_edges, MOST_BLOCKS):
             return Blocks(shift, count)
     return None

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from typing import Any
-
 import numpy as np
 
 from ..buffers import HOST, Buffer
 from ..tables import Table
+from ..unknowns import NeedsValues, Unknown
 from .tuning import BEYOND_CACHE
 
-LARGE = BEYOND_CACHE // 8  # items. Only a call with so large an array may look, since a replayed plan cannot.
+LARGE = BEYOND_CACHE // 8  # items. Only a call with so large an array looks, since it then cannot be replayed.
 CROWDED = 20 << 20  # bytes. Such rows would fit the cache alone, but not beside what streams through it.
-
-
-def are_small(arrays: Iterable[Any]) -> bool:
-    """Whether a call on these is sure not to look, and so can be planned."""
-    return all(math.prod(array.shape) < LARGE for array in arrays if array is not None)
 
 
 def crowd_the_cache(numbers: int, bytes_each: int) -> bool:
@@ -30,6 +22,8 @@ def are_mostly_new(rows: Table, edges: int, count: int, together: int = 1) -> bo
 
     Short rows count as one where `together` of them share a cache line.
     """
+    if isinstance(rows.address, Unknown):
+        raise NeedsValues
     entries = Buffer(rows.address, (edges,), (rows.row_stride,), rows.format, HOST, None).as_numpy()
     run = np.sort(entries[edges // 2 :][:count]) // together
     return bool(2 * np.count_nonzero(np.diff(run)) >= count)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,12 +16,11 @@ from typing import Any
 from ..buffers import HOST, Buffer, Shape
 from ..device import Allocate, Device, Operation
 from ..faults import raise_fault
-from ..unknowns import Script
+from ..unknowns import NeedsValues, Script
 from . import threads
 from .compiler import Compiled
 from .device import HostDevice
 from .launching import CLAIMS_FOR_A_THREAD, WORTH_THREADS, job_header, job_layout
-from .locality import are_small
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
 PLANS_AT_ONCE, SECONDS_FOR_A_PLAN = 256, 0.03  # Making one takes about a millisecond.
@@ -111,14 +111,20 @@ class Plans(list[Plan]):
     """For one kind of call."""
 
     is_seen = False
+    sampled_from = math.inf  # the items in the largest array of a call that could not be planned
     booked_until = 0.0  # by all kinds
 
-    def note_miss(self, make: Callable[[], Plan]) -> None:
+    def note_miss(self, make: Callable[[], Plan], arrays: Sequence[Any]) -> None:
         """Plans a kind that repeats. That is rationed: where rows keep changing shape, many repeat only by chance."""
         now = time.monotonic()
         if self.is_seen and len(self) < MOST_PLANS and Plans.booked_until <= now + PLANS_AT_ONCE * SECONDS_FOR_A_PLAN:
-            Plans.booked_until = max(Plans.booked_until, now) + SECONDS_FOR_A_PLAN
-            self.insert(0, make())
+            items = max(math.prod(array.shape) for array in arrays if array is not None)
+            if items < self.sampled_from:
+                Plans.booked_until = max(Plans.booked_until, now) + SECONDS_FOR_A_PLAN
+                try:
+                    self.insert(0, make())
+                except NeedsValues:
+                    self.sampled_from = items
         self.is_seen = True
 
 
@@ -144,6 +150,5 @@ class ReplayingDevice(HostDevice):
             outs = plan(self, buffers, options, out)
             if outs is not None:
                 return outs
-        if not operation.may_sample or are_small(buffers):
-            plans.note_miss(lambda: Planner().plan(operation, buffers, options, out))
+        plans.note_miss(lambda: Planner().plan(operation, buffers, options, out), buffers)
         return super().perform(operation, buffers, options, out)

@@ -15,8 +15,6 @@ from .rule import Rule, add_present
 class _GraphRule(Rule):
     """Both primitives are partial derivatives of one sum over the edges: source row x weight x target row."""
 
-    may_sample = True
-
     def __init__(self, *call: Any) -> None:
         super().__init__(*call)
         *_, winners, sources, targets = self.arrays[:-6]

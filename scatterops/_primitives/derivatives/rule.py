@@ -29,8 +29,6 @@ def add_present(*terms: Array) -> Array:
 
 
 class Rule:
-    may_sample = False  # as its primitives do
-
     def __init__(
         self,
         ops: Calculus,
