@@ -16,7 +16,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 from tqdm import tqdm
 
-from . import costs, families, fused, graphs, layouts, pooling, report, timing, training
+from . import costs, families, fused, graphs, layouts, pooling, report, streaming, timing, training
 from .timing import Row, bandwidth
 
 
@@ -33,6 +33,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
     yield from ((costs.small_calls, device), (costs.start_up, device), (costs.memory, edges, device))
     if not quick:
         yield costs.growth, edges, device
+        for width, dtype in itertools.product(streaming.WIDTHS if device == "cpu" else (), dtypes):
+            yield streaming.run, edges, width, dtype
         for reduce, backward in itertools.product(("var", "mul"), passes):
             yield fused.nonlinear, reduce, edges, 64, backward, device
         for sizes, width, backward in itertools.product([(edges, edges // 10), (edges // 100, edges)], (1, 64), passes):

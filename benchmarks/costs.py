@@ -26,10 +26,11 @@ class Cost(NamedTuple):
     value: float
     limit: float | None
     unit: str
+    is_floor: bool = False  # whether the value must reach the limit, and not stay within it
 
     @property
     def misses(self) -> bool:
-        return self.limit is not None and self.value > self.limit
+        return self.limit is not None and (self.value < self.limit if self.is_floor else self.value > self.limit)
 
 
 def small_calls(device: str) -> Iterator[Cost]:

@@ -7,9 +7,17 @@ import math
 from ..control import Variable, when
 from ..formats import ITEM_SIZE
 from ..messages import Edge
-from ..prefetching import FAR_ROWS, Prefetch, far_rows_ahead, follow_edges, prefetch_scattered, scattered_rows_ahead
+from ..prefetching import (
+    CACHE_LINE,
+    FAR_ROWS,
+    Prefetch,
+    far_rows_ahead,
+    follow_edges,
+    prefetch_scattered,
+    scattered_rows_ahead,
+)
 from ..reductions import Reduction, Segments
-from ..tables import EDGE, SOURCE
+from ..tables import EDGE, SOURCE, Table
 from ..target import FIRST_COLUMN, Extent
 from ..values import BOOL, I64, Value, call, constant, minimum, select
 from .rows import HostRow
@@ -21,7 +29,7 @@ PAGES_TOGETHER = 8
 LED_ROW, LED_SOURCE_ROW = 256, 512  # bytes. Source rows are read again and again, so many are in the cache.
 BRIEF_ROW = 128  # bytes. Asking for such a row takes as many instructions as adding it.
 NEAR_ROW, NEAR_TABLE = 1024, 2 << 30  # bytes. From either on, rows that are read once lose by being fetched far.
-CACHED_ROWS = 10 << 20  # bytes. They come from L3, and so in half the time.
+CACHED_ROWS = 10 << 20  # bytes
 FAR_STREAMED_ROWS = range(17, 512)  # bytes in a row that is read in order, and gains by being fetched far
 SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
 
@@ -35,6 +43,13 @@ def fetches_far(reduction: Reduction, segments: Segments, extent: Extent, tuning
     return bool(
         rows.role != EDGE or row_bytes <= BRIEF_ROW or (row_bytes < NEAR_ROW and extent.edges * row_bytes < NEAR_TABLE)
     )
+
+
+def _most_far_rows(table: Table, extent: Extent, row_bytes: Value) -> Value:
+    """Memory is twice as far away as L3. Sources are taken to be as many as the groups."""
+    rows = extent.edges if table.role == EDGE else extent.groups
+    from_memory = select(row_bytes <= CACHE_LINE // 2, 2 * FAR_ROWS, FAR_ROWS)
+    return select(rows * row_bytes < CACHED_ROWS, FAR_ROWS // 2, from_memory)
 
 
 class Lookahead:
@@ -54,9 +69,7 @@ class Lookahead:
         self.finds_pages = tuning.finds_pages and self.scattered and is_hot and is_long
         row_bytes = extent.heads * extent.width * item
         if is_far:
-            rows = extent.edges if tables[0].role == EDGE else extent.groups  # Sources are taken to be as many.
-            most = select(rows * row_bytes < CACHED_ROWS, FAR_ROWS // 2, FAR_ROWS)
-            self.rows_ahead = far_rows_ahead(row_bytes, most)
+            self.rows_ahead = far_rows_ahead(row_bytes, _most_far_rows(tables[0], extent, row_bytes))
         elif self.scattered:
             self.rows_ahead = scattered_rows_ahead(row_bytes, 8, 32) * tuning.cache_level
         elif streams_far:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NamedTuple
 
 from ..control import Variable, loop, runs, search, share, unrolled, when
@@ -10,12 +11,13 @@ from ..formats import ITEM_SIZE
 from ..prefetching import CACHE_LINE
 from ..tables import Table
 from ..target import FIRST_COLUMN
-from ..values import I64, U64, Value, as_value, maximum, minimum, select
+from ..values import I64, U64, Value, as_value, constant, lane_numbers, maximum, minimum, select
 from .target import host
 
 TOGETHER = 4  # A load waits to learn where earlier stores go, so this many edges load before any of them stores.
 SCANNED = 8
 CURSOR_GAP = 1024  # between the slices, or each thread would prefetch lines that the next one writes
+CURSORS_AHEAD = 256
 CACHED_KEYS = 2048  # checked and then read again from L1
 CACHED_ORDER = 1 << 18  # The slots of a longer order are asked for early.
 
@@ -88,6 +90,25 @@ def advance(cursors: Table, buckets: list[Value], step: int) -> list[Value]:
     return slots
 
 
+def _open_buckets(counting: Counting, starts: Table, run: list[Value], position: Value) -> Value:
+    """Turns their counts into cursors, from `position` on, and gives the position after them."""
+    cursors, first, lanes = counting.cursors, run[0], len(run)
+    sizes = Variable(constant(0, cursors.format, lanes))
+    for part in loop(0, counting.slices):
+        host().prefetch_to_write(cursors.batch(part).from_row(first + CURSORS_AHEAD).address)
+        sizes.add(cursors.batch(part).fetch_rows(FIRST_COLUMN, first, lanes))
+    ends = sizes.get()
+    for step in (1 << level for level in range(lanes.bit_length() - 1)):
+        ends += select(lane_numbers(lanes) >= step, ends.shuffle([max(lane - step, 0) for lane in range(lanes)]), 0)
+    cursor = Variable(ends - sizes.get() + position.to(ends.kind))
+    starts[first] = cursor.get()
+    for part in loop(0, counting.slices):
+        counts = cursors.batch(part).fetch_rows(FIRST_COLUMN, first, lanes)
+        cursors.batch(part)[first] = cursor.get()
+        cursor.add(counts)
+    return position + ends.scalars()[-1]
+
+
 def counting_sort(
     keys: Table, offsets: Table, order: Table, counting: Counting, partition: Partition | None, check: bool
 ) -> None:
@@ -113,20 +134,17 @@ def counting_sort(
     for block in host().each(slices):
         total = Variable(0)
         for part in loop(0, slices):
-            for bucket in loop(*share(buckets, block, slices)):
-                total.add(cursors.batch(part)[bucket])
+            for run in runs(*share(buckets, block, slices), SCANNED):
+                host().follow(cursors, run[0], part)
+                total.add(cursors.batch(part).fetch_rows(FIRST_COLUMN, run[0], len(run)).fold(operator.add))
         totals[block] = total.get()
 
     for block in host().each(slices):
         position = Variable(0)
         for earlier in loop(0, block):
             position.add(totals[earlier])
-        for bucket in loop(*share(buckets, block, slices)):
-            starts[bucket] = position.get()
-            for part in loop(0, slices):
-                count = cursors.batch(part)[bucket]
-                cursors.batch(part)[bucket] = position.get()
-                position.add(count)
+        for run in runs(*share(buckets, block, slices), SCANNED):
+            position.set(_open_buckets(counting, starts, run, position.get()))
 
     for part in host().each(slices):
         for run in runs(*share(edges, part, slices), TOGETHER):

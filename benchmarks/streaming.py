@@ -1,0 +1,44 @@
+"""A `segment_csr` sum's bytes a second, as a share of those of a read from memory.
+
+In a race the reads follow another pass over `src`, and find some of it in the cache. Here nobody does.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import scatterops as so
+
+from . import graphs, limit
+from .costs import Cost
+from .timing import timed
+
+WIDTHS, AIM = (32, 48, 64, 100, 256), 85  # percent
+ROUNDS, EVICTING_BYTES = 25, 256 << 20
+
+
+def _share(name: str, src: torch.Tensor, evicting: torch.Tensor) -> float:
+    """Of the faster read, by their medians."""
+    graph = graphs.make(name, len(src), "cpu")
+    calls = [lambda: so.segment_csr(src, graph.indptr), limit.plain_read(src), limit.touching(src)]
+
+    def from_memory(call: Callable[[], Any]) -> float:
+        evicting.sum()
+        return timed(call, "cpu")[0]
+
+    rounds = [list(map(from_memory, calls)) for _ in range(ROUNDS)]
+    ours, *reads = map(statistics.median, zip(*rounds, strict=True))
+    moved = src.nbytes + graph.nodes * src[0].nbytes + graph.indptr.nbytes
+    return 100 * (moved / ours) / (src.nbytes / min(reads))
+
+
+def run(edges: int, width: int, dtype: torch.dtype) -> Iterator[Cost]:
+    src, evicting = graphs.features(edges, width, dtype, "cpu"), torch.ones(EVICTING_BYTES // 4)
+    shares = {name: _share(name, src, evicting) for name in graphs.NAMES}
+    each = ", ".join(f"{name} {share:.0f}%" for name, share in shares.items())
+    what = f"Share of a read from memory, `segment_csr` width {width} {str(dtype).removeprefix('torch.')} ({each})"
+    yield Cost(what, min(shares.values()), AIM, "%", is_floor=True)
