@@ -22,7 +22,7 @@ ROUNDS, EVICTING_BYTES = 25, 256 << 20
 
 
 def _share(name: str, src: torch.Tensor, evicting: torch.Tensor) -> float:
-    """Of the faster read, by their medians."""
+    """Of the faster read. Each round gives a ratio, since the machine's speed drifts between rounds."""
     graph = graphs.make(name, len(src), "cpu")
     calls = [lambda: so.segment_csr(src, graph.indptr), limit.plain_read(src), limit.touching(src)]
 
@@ -31,9 +31,9 @@ def _share(name: str, src: torch.Tensor, evicting: torch.Tensor) -> float:
         return timed(call, "cpu")[0]
 
     rounds = [list(map(from_memory, calls)) for _ in range(ROUNDS)]
-    ours, *reads = map(statistics.median, zip(*rounds, strict=True))
+    speed = min(statistics.median(times[read] / times[0] for times in rounds) for read in (1, 2))
     moved = src.nbytes + graph.nodes * src[0].nbytes + graph.indptr.nbytes
-    return 100 * (moved / ours) / (src.nbytes / min(reads))
+    return 100 * speed * moved / src.nbytes
 
 
 def run(edges: int, width: int, dtype: torch.dtype) -> Iterator[Cost]:
