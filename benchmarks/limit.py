@@ -20,7 +20,6 @@ from scatterops._kernels.cpu.target import host
 from scatterops._kernels.cpu.tuning import ZEN3
 from scatterops._kernels.prefetching import CACHE_LINE
 from scatterops._kernels.tables import Table
-from scatterops._kernels.target import Tile
 from scatterops._kernels.values import I64, U8, Value, constant, minimum
 
 LIMIT = "the memory limit"
@@ -50,15 +49,15 @@ def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_a
         sink[0] = seen.get()
 
 
-def _touch_far_rows(rows: Table, order: Table, count: Value, sink: Table, row: Tile, is_cached: bool) -> None:
-    """The same for a processor that `fetches_far`. A row's bytes are compiled in, as its lanes, to leave no loop."""
-    lines = from_both_ends(sorted({*range(0, row.lanes, CACHE_LINE), row.lanes - 1}, reverse=True), 1)
-    ahead = min(FAR_BYTES // row.lanes, FAR_ROWS >> is_cached)
+def _touch_far_rows(rows: Table, order: Table, count: Value, sink: Table, row: range, is_cached: bool) -> None:
+    """The same for a processor that `fetches_far`. A row's bytes are compiled in, to leave no loop."""
+    lines = from_both_ends(sorted({*row[::CACHE_LINE], row[-1]}, reverse=True), 1)
+    ahead = min(FAR_BYTES // len(row), FAR_ROWS >> is_cached)
     for begin, end in host().ranges(count):
         seen = Variable(0)
         for position in loop(begin, end):
             host().follow(order, position)
-            now, later = (rows.address + order[at] * row.lanes for at in (position, minimum(position + ahead, end - 1)))
+            now, later = (rows.address + order[at] * len(row) for at in (position, minimum(position + ahead, end - 1)))
             for line in lines:
                 host().prefetch(later, line, level=1)
                 seen.add(host().load(now + line, U8))
@@ -107,7 +106,7 @@ def touching(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable
             return
         arguments = rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink
         if tuning().fetches_far:
-            device.launch(_touch_far_rows, len(order), *arguments, Tile(rows.row_stride), array.nbytes < CACHED_BYTES)
+            device.launch(_touch_far_rows, len(order), *arguments, range(rows.row_stride), array.nbytes < CACHED_BYTES)
         else:
             device.launch(_touch_rows, len(order), *arguments, tuning() != ZEN3)
 

@@ -17,6 +17,7 @@ from .indexing import KeyRows, permute
 from .messages import Message
 from .prefetching import CACHE_LINE
 from .reductions import Occupied, Reduction, Segments
+from .selection import Selection
 from .tables import EDGE, FEATURE, Table
 from .target import Extent, Tile
 
@@ -42,6 +43,7 @@ class Device(abc.ABC):
     """Lives for one call, and keeps every buffer of that call alive until `close`."""
 
     checks_before_writing = False  # A gather then reads its index twice, which costs narrow rows up to 1.8 times.
+    selection = Selection  # of a short group's quantile
 
     def __init__(self, ordinal: int, allocate: Allocate) -> None:
         self.ordinal = ordinal

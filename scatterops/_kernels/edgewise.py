@@ -52,8 +52,13 @@ class Mapping(NamedTuple):
             position if order is None else order[position], group, None if sources is None else sources[position]
         )
 
+    @property
+    def ends(self) -> list[Table | None]:
+        """The tables of nodes that have an entry for each position."""
+        return [None if self.key_rows else self.keys, self.sources]
+
     def follow(self, batch: Any, position: Value) -> None:
-        follow_edges(self.message, self.order, [None if self.key_rows else self.keys, self.sources], batch, position)
+        follow_edges(self.message, self.order, self.ends, batch, position)
 
 
 def map_edges(mapping: Mapping, extent: Extent, tile: Tile) -> None:

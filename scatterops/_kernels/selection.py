@@ -2,7 +2,7 @@
 
 The k-th smallest value is the largest pivot with at most k values below it. A short group tries its own
 values as pivots, and a long one builds the answer's bits from the top, two at a time. No order of the
-values makes either slower.
+values makes either slower. The CPU sorts its short groups instead (`cpu/ranking.py`).
 """
 
 from __future__ import annotations
@@ -33,8 +33,10 @@ class Quantile(NamedTuple):
     position: str
 
 
-class _Selection:
+class Selection:
     """One vector of columns of one group. Values are compared as integers that order like them."""
+
+    most_lanes = 8
 
     def __init__(self, job: Quantile, extent: Extent, place: Place, group: Value, team: Team) -> None:
         self.job, self.extent, self.place, self.group, self.team = job, extent, place, group, team
@@ -60,6 +62,9 @@ class _Selection:
                 yield from [(batch + n * step, self.key_at(batch + n * step)) for n in range(in_flight)]
             first = rest
         for position in loop(first, self.end, step):
+            if target().prefetches and self.place.lanes >= (8 if self.job.segments.order else 16):
+                later = self.job.segments.edge_at(minimum(position + 2 * ROWS_AHEAD, self.end - 1))
+                self.job.source.prefetch(self.place, later.id, level=1)
             yield position, self.key_at(position)
 
     def raise_to(self, best: Variable, pivots: Sequence[Value], rank: Value, in_flight: int = 1) -> None:
@@ -143,14 +148,14 @@ def _prefetch_later_rows(job: Quantile, extent: Extent, tile: Tile, row: Row, be
             list(prefetch_scattered([job.source], row.batch, later, extent, tile).during(row.places()))
 
 
-def select_in_short_groups(job: Quantile, extent: Extent, tile: Tile) -> None:
+def select_in_short_groups(job: Quantile, extent: Extent, tile: Tile, selection: type[Selection]) -> None:
     for group, row in target().rows(extent.groups, extent, tile):
         begin, end = _bounds(job, extent, group)
         with when(end - begin <= LONG_GROUP):
-            if target().prefetches and job.segments.order:
+            if target().prefetches and (job.segments.order or tile.lanes >= 8):
                 _prefetch_later_rows(job, extent, tile, row, begin, end)
             for place in row.places():
-                _Selection(job, extent, place, group, Team()).run()
+                selection(job, extent, place, group, Team()).run()
 
 
 def select_in_long_groups(job: Quantile, extent: Extent, tile: Tile, samples: Value) -> None:
@@ -164,4 +169,4 @@ def select_in_long_groups(job: Quantile, extent: Extent, tile: Tile, samples: Va
         begin, end = _bounds(job, extent, group)
         with when((end - begin > LONG_GROUP) & (position - begin).below(LONG_GROUP)):
             column = minimum(slot * tile.lanes, extent.width - tile.lanes)
-            _Selection(job, extent, Place(batch, 0, column, tile.lanes, slot), group, team).run()
+            Selection(job, extent, Place(batch, 0, column, tile.lanes, slot), group, team).run()

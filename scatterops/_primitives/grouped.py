@@ -151,12 +151,14 @@ def _quantile(device: Device, outs: list[Buffer], src: Buffer, *rest: Any) -> No
     job = selection.Quantile(
         folding.operand(src), folding.checked_segments(), tables, q_bits, position_format(extent.edges)
     )
-    tile = device.tile(extent, [job.source, *tables], work_kind(src.format), cost=32, most_lanes=8)._replace(vectors=0)
-    device.launch_rows(selection.select_in_short_groups, extent.groups, extent, tile, job, extent, tile)
+    lanes = device.selection.most_lanes
+    tile = device.tile(extent, [job.source, *tables], work_kind(src.format), 32, lanes)._replace(vectors=0)
+    arguments = job, extent, tile
+    device.launch_rows(selection.select_in_short_groups, extent.groups, extent, tile, *arguments, device.selection)
     if extent.edges > selection.LONG_GROUP:
         samples = -(-extent.edges // selection.LONG_GROUP)
         items = extent.batches * samples * tile.vectors_in(extent.width)
-        device.launch_teams(selection.select_in_long_groups, items, job, extent, tile, samples)
+        device.launch_teams(selection.select_in_long_groups, items, *arguments, samples)
     for table, out in zip(neighbours, outs[1:3], strict=True):
         folding.deliver_positions(table, out)
 

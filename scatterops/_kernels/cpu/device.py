@@ -39,6 +39,7 @@ from .filling import is_contiguous
 from .launching import ITEMS_FOR_A_THREAD, WORTH_THREADS, Launcher
 from .locality import LARGE
 from .mapping import map_rows
+from .ranking import SortedSelection
 from .segments import reduce_segments
 from .slicing import NARROW, NARROW_REDUCERS
 from .winners import write_to_winners
@@ -65,6 +66,8 @@ def _chunk_length(items: int, row_numbers: int, is_across: bool) -> int:
 
 
 class HostDevice(Launcher):
+    selection = SortedSelection
+
     def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
         return tiling.plain(extent, work, cost, most_lanes)
 

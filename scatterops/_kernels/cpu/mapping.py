@@ -40,7 +40,7 @@ def _needs_prefetching(mapping: Mapping, extent: Extent, tile: Tile, begin: Valu
 def _edges_in_turn(mapping: Mapping, row: Row, begin: Value, end: Value) -> Iterator[tuple[Value, Row]]:
     """Asks for their ends a stretch at a time. Reading one late would hold up the prefetch of its row."""
     for first in loop(begin, end, STRETCH):
-        for table in filter(None, [None if mapping.key_rows else mapping.keys, mapping.sources, mapping.order]):
+        for table in filter(None, [*mapping.ends, mapping.order]):
             for line in range(0, STRETCH, CACHE_LINE // ITEM_SIZE[table.format]):
                 host().follow(table, first + line)
         for edge in loop(first, minimum(first + STRETCH, end)):
