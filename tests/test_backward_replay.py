@@ -121,5 +121,5 @@ def test_a_large_gradient_is_replayed_unless_a_graph_is_sampled(ruled, monkeypat
         for _ in range(4):
             result = call()
             ruled.clear(), unplanned.clear()
-            assert (torch.autograd.grad(result, leaf, upstream)[0] == expected).all()
+            assert torch.equal(torch.autograd.grad(result, leaf, upstream)[0], torch.full_like(leaf, expected))
         assert bool(ruled) == bool(unplanned) == is_sampled

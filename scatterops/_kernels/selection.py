@@ -38,9 +38,12 @@ class Selection:
 
     most_lanes = 8
 
-    def __init__(self, job: Quantile, extent: Extent, place: Place, group: Value, team: Team) -> None:
+    def __init__(
+        self, job: Quantile, extent: Extent, place: Place, group: Value, begin: Value, end: Value, team: Team
+    ) -> None:
+        """The bounds are those that chose the kernel. Read again, they could have changed and overflow its stack."""
         self.job, self.extent, self.place, self.group, self.team = job, extent, place, group, team
-        self.begin, self.end = _bounds(job, extent, group)
+        self.begin, self.end = begin, end
         self.bits = BITS[FORMATS[job.source.format].stored]
         self.kind = I64 if self.bits == 64 else I32
         self.sign = 2 ** (self.bits - 1)
@@ -155,7 +158,7 @@ def select_in_short_groups(job: Quantile, extent: Extent, tile: Tile, selection:
             if target().prefetches and (job.segments.order or tile.lanes >= 8):
                 _prefetch_later_rows(job, extent, tile, row, begin, end)
             for place in row.places():
-                selection(job, extent, place, group, Team()).run()
+                selection(job, extent, place, group, begin, end, Team()).run()
 
 
 def select_in_long_groups(job: Quantile, extent: Extent, tile: Tile, samples: Value) -> None:
@@ -169,4 +172,4 @@ def select_in_long_groups(job: Quantile, extent: Extent, tile: Tile, samples: Va
         begin, end = _bounds(job, extent, group)
         with when((end - begin > LONG_GROUP) & (position - begin).below(LONG_GROUP)):
             column = minimum(slot * tile.lanes, extent.width - tile.lanes)
-            Selection(job, extent, Place(batch, 0, column, tile.lanes, slot), group, team).run()
+            Selection(job, extent, Place(batch, 0, column, tile.lanes, slot), group, begin, end, team).run()
