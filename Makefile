@@ -23,9 +23,9 @@ lint: $(VENV)/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# 6,000 cases for each test and library: over 100,000 with the CPU libraries alone.
+# 6,000 cases for each test and library: over 100,000 with the CPU libraries alone. Large calls get a tenth as many.
 fuzz: $(VENV)/has-dev
-	FUZZ_CASES=6000 $(RUNNER) $(BIN)/python -m pytest -n auto tests/test_fuzz.py $(ARGS)
+	FUZZ_CASES=6000 $(RUNNER) $(BIN)/python -m pytest -n auto tests/test_fuzz.py tests/test_fuzz_large.py $(ARGS)
 
 benchmark: $(VENV)/has-dev
 	$(BIN)/python -m benchmarks $(ARGS)
