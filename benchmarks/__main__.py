@@ -49,6 +49,8 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
                 yield job, names[0], edges, width, dtype, device
             for width, dtype in zip((128, 256), dtypes, strict=True):
                 yield job, graphs.DENSE, 2 * edges, width, dtype, device
+        for width, backward in itertools.product((1, 8, 64), passes):
+            yield fused.plain_edges, names[0], edges, width, backward, device
         for (heads, width), dtype in itertools.product(((16, 4), (8, 8), (4, 64)), dtypes):
             yield fused.several_heads, edges, heads, width, dtype, device
         for width, dtype, reduce in itertools.product((16, 64, 128), dtypes, ("sum", "mean", "max")):

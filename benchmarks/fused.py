@@ -83,6 +83,30 @@ def unordered(name: str, edges: int, width: int, dtype: torch.dtype, device: str
     yield raced(facts, lambda: [so.propagate(x, graph, weight)], peers, expected, device, 1)
 
 
+def plain_edges(name: str, edges: int, width: int, backward: bool, device: str) -> Iterator[Row]:
+    """Nobody has prepared the edges, which are in random order. The backward pass is to `x`."""
+    workload = graphs.make(name, edges, device)
+    nodes, sources, targets = workload.nodes, workload.sources, workload.targets
+    x, weight = graphs.features(nodes, width, torch.float32, device), graphs.features(edges, 1, torch.float32, device)
+    edge_index, by_edge = torch.stack([sources, targets]), (edges, 1)[: x.dim()]
+    matrix = torch.sparse_coo_tensor(edge_index.flip(0), weight, (nodes, nodes))
+    expanded = targets.view(by_edge).expand(edges, *x.shape[1:])
+
+    def messages(x: torch.Tensor) -> torch.Tensor:
+        return x.index_select(0, sources) * weight.view(by_edge)
+
+    functions = {
+        "index_add_": lambda x: torch.zeros_like(x).index_add_(0, targets, messages(x)),
+        "scatter_add_": lambda x: torch.zeros_like(x).scatter_add_(0, expanded, messages(x)),
+        "sparse.mm, COO": lambda x: torch.sparse.mm(matrix, x.view(nodes, -1)).view_as(x),
+    }
+    upstream = x if backward else None
+    peers = {peer: with_gradients(function, [x], upstream) for peer, function in functions.items()}
+    ours = with_gradients(lambda x: so.propagate(x, edge_index, weight), [x], upstream)
+    expected = [_weighted_sum(x, weight, sources, targets), _weighted_sum(x, weight, targets, sources)]
+    yield raced(("propagate, plain index", name, width, x.dtype, "sum", backward), ours, peers, expected, device, 1)
+
+
 def dots(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
     """The edges are in random order. The sparse peer gets them sorted, and its results are put back in order."""
     workload = graphs.make(name, edges, device)

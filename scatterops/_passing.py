@@ -49,7 +49,7 @@ def propagate(
 ) -> Any:
     """Reduces `x[source] * weight` of every edge into its target, in one kernel.
 
-    `graph` is a `Graph`, or a `(2, E)` index that is sorted on each call and gives `dim_size` rows, else `len(x)`.
+    `graph` is a `Graph`, or a `(2, E)` index that is checked on each call and gives `dim_size` rows, else `len(x)`.
     `weight` is `(E,)`, `(E, heads)` for `x` of `(N, heads, F)`, or the messages' whole shape. `reduce` is "sum",
     "mean", "min" or "max". `scale`, a scalar or one for each source, multiplies `x`; see `quantize`.
 

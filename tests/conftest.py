@@ -58,6 +58,12 @@ def as_if_unsorted(monkeypatch):
 
 
 @pytest.fixture
+def without_tables(monkeypatch):
+    """`propagate` sorts a plain index, however small the call or narrow its rows."""
+    monkeypatch.setattr(host.HostDevice, "reduce_sources_unsorted", lambda *_: False)
+
+
+@pytest.fixture
 def tune(monkeypatch):
     """Sets the tuning whatever the processor is. Plans that were made before are out of reach meanwhile."""
 

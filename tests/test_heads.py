@@ -13,6 +13,8 @@ from .specialisations import stop_replaying
 EDGES, NODES = 50, 9  # Under one chunk, whose length would differ between a head and a row.
 SHAPES = [(2, 2), (3, 2), (3, 5), (8, 4), (8, 7), (8, 8), (5, 12), (11, 8), (17, 3), (32, 2), (3, 40), (19, 16)]
 
+pytestmark = pytest.mark.usefixtures("without_tables")
+
 
 def numbers(shape, dtype):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)

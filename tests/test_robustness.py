@@ -226,6 +226,8 @@ results = [
     so.scatter_log_softmax(src[:, 0], so.Groups(index)),
     so.scatter_logsumexp(src[:, :3], index, 0),
     so.scatter_std(src[:, :8], index, 0),
+    so.propagate(src[:2000, 0], edges, src[:, 1]),
+    so.propagate(src[:2000, :5].astype(BFLOAT16), edges, src[:, 1].astype(BFLOAT16), "mean"),
     so.propagate(src[:2000].astype(E4M3), edges, src[:, 0]),
     so.propagate(src.reshape(-1, 100)[:2000], edges, src[:, 0]),
     so.propagate(src.reshape(-1, 100)[:2000].astype(E4M3), edges, src[:, 0]),

@@ -19,6 +19,8 @@ from .specialisations import stop_replaying
 
 NODES = 700
 
+pytestmark = pytest.mark.usefixtures("without_tables")
+
 
 def test_only_a_scattered_column_is_staged(monkeypatch):
     stop_replaying(monkeypatch)

@@ -14,6 +14,8 @@ from .specialisations import stop_replaying
 
 NODES = 500
 
+pytestmark = pytest.mark.usefixtures("without_tables")
+
 
 @pytest.fixture
 def copies(monkeypatch):

@@ -13,10 +13,10 @@ from .buffers import HOST, Buffer, Shape
 from .copying import Axis, copy_strided, merge_axes
 from .edgewise import Mapping, map_edges
 from .formats import ITEM_SIZE
-from .indexing import KeyRows, permute
+from .indexing import KeyRows, copy_checked, permute
 from .messages import Message
 from .prefetching import CACHE_LINE
-from .reductions import Occupied, Reduction, Segments
+from .reductions import Occupied, Reduction, Segments, Sources
 from .selection import Selection
 from .tables import EDGE, FEATURE, Table
 from .target import Extent, Tile
@@ -104,9 +104,16 @@ class Device(abc.ABC):
         """Over checked segments, where the first operand has a row for each of `nodes` sources."""
         self.reduce(reduction, segments, extent, check=False)
 
+    def reduce_sources_unsorted(self, reduction: Reduction, targets: Table, sources: Sources, extent: Extent) -> bool:
+        """The same without a sort, and says so, where that is faster and gives the same bits on every run."""
+        return False
+
     def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
         """Over checked edges from `nodes` sources, reading both ends. `by_target` is their sort, if at hand."""
         self.map_edges(mapping, extent)
+
+    def copy_checked(self, ends: list[Table], copies: list[Table], edges: int, sizes: list[int]) -> None:
+        self.launch(copy_checked, edges, ends, copies, edges, sizes)
 
     def permute(self, values: Table, order: Table, out: Table, count: int) -> None:
         self.launch(permute, count, values, order, out, count)

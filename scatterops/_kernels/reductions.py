@@ -29,6 +29,13 @@ class Segments(NamedTuple):
         return [table for table in tables if table.role == SOURCE or (table.role == EDGE and self.order is not None)]
 
 
+class Sources(NamedTuple):
+    """The checked source of each edge, in the caller's order."""
+
+    nodes: Table
+    count: Any  # of source nodes
+
+
 class Occupied(NamedTuple):
     """The groups that have edges. Most have one, and need no state."""
 

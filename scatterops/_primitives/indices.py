@@ -12,7 +12,7 @@ from .primitive import Primitive, Spec
 
 
 def _copy_index(device: Device, outs: list[Buffer], index: Buffer, size: int, format: str) -> None:
-    device.launch(indexing.copy_checked, index.size, [device.table(index)], [device.table(outs[0])], index.size, [size])
+    device.copy_checked([device.table(index)], [device.table(outs[0])], index.size, [size])
 
 
 def _copy_offsets(device: Device, outs: list[Buffer], indptr: Buffer, format: str) -> None:
@@ -25,7 +25,7 @@ def _copy_edges(
     device: Device, outs: list[Buffer], edge_index: Buffer, sources: int, targets: int, format: str
 ) -> None:
     ends, edges = [device.table(edge_index.row(end)) for end in (0, 1)], edge_index.shape[1]
-    device.launch(indexing.copy_checked, edges, ends, [device.table(out) for out in outs], edges, [sources, targets])
+    device.copy_checked(ends, [device.table(out) for out in outs], edges, [sources, targets])
 
 
 def _sort_outputs(index: Spec, companion: Spec | None, size: int, ascending: bool, format: str) -> Outputs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from .._kernels.buffers import Buffer
@@ -10,7 +11,7 @@ from .._kernels.device import Device
 from .._kernels.edgewise import Mapping
 from .._kernels.formats import position_format, promote, work_kind
 from .._kernels.messages import Message
-from .._kernels.reductions import Reduction, Segments
+from .._kernels.reductions import Reduction, Segments, Sources
 from .._kernels.tables import EDGE, FEATURE, GROUP, HEAD, ROW, SOURCE, Table
 from .._kernels.target import Extent
 from .._kernels.values import F32, F64
@@ -63,12 +64,14 @@ def _propagate_outputs(x: Spec, *rest: Any) -> Outputs:
     return [((size, *x.shape[1:]), name) for name in (format, arg_format) if name]
 
 
-def _segments(device: Device, sources: Buffer, targets: Buffer, sort: tuple[Any, ...], size: int) -> Segments:
-    if sort[0] is None:
-        options = size, False, position_format(targets.shape[0])
-        sort = tuple(device.empty(*output) for output in SORT.outputs(targets, sources, *options))
-        SORT.run(device, sort, targets, sources, *options)
-    indptr, order, neighbours = sort
+def _sorted(device: Device, sources: Buffer, targets: Buffer, size: int, ascending: bool) -> list[Buffer]:
+    options = size, ascending, position_format(targets.shape[0])
+    sort = [device.empty(*output) for output in SORT.outputs(targets, sources, *options)]
+    SORT.run(device, sort, targets, sources, *options)
+    return sort
+
+
+def _segments(device: Device, sources: Buffer, indptr: Buffer, order: Any = None, neighbours: Any = None) -> Segments:
     return Segments(device.table(indptr), order and device.table(order), device.table(neighbours or sources))
 
 
@@ -89,7 +92,14 @@ def _propagate(
     extent = Extent(1, sources.shape[0], size, heads, width)
     reducer = reducer_for(reduce, format, bool(arg_format))
     reduction = Reduction(message, reducer, [device.table(out) for out in outs], False, position_format(extent.edges))
-    segments = _segments(device, sources, targets, rest[2:5], size)
+    sort: Sequence[Any] = rest[2:5]
+    if sort[0] is None:
+        keys, ends = device.table(targets), Sources(device.table(sources), x.shape[0])
+        ascending = device.finds_ascending(keys, extent._replace(heads=1, width=heads * width), reducer)
+        if not ascending and device.reduce_sources_unsorted(reduction, keys, ends, extent):
+            return
+        sort = _sorted(device, sources, targets, size, ascending)
+    segments = _segments(device, sources, *sort)
     if not (arg_format or winners or any(table.role == EDGE for table in operands)):
         segments = segments._replace(order=None)  # Nothing asks which edge this is.
     if operands[0].role == EDGE:
@@ -125,7 +135,7 @@ def _edge_dot(
     if any(table.role == EDGE for table in operands):
         device.map_edges(mapping, extent)
     else:
-        by_target = rest[2] and _segments(device, sources, targets, rest[2:5], extent.groups)
+        by_target = rest[2] and _segments(device, sources, *rest[2:5])
         device.map_graph(mapping, extent, by_target, x_source.shape[0])
 
 

@@ -12,7 +12,7 @@ from .._frameworks.torch import internals
 # The least edges x features that pays for a sort and a launch.
 SMALLEST_ON_CPU = 2**19
 SMALLEST_ON_CUDA = 2**24
-SMALLEST_FOR_ONE_CALL, NARROWEST_FOR_ONE_CALL = 2**16, 4
+SMALLEST_FOR_ONE_CALL = 2**16
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -37,6 +37,5 @@ def is_worthwhile(elements: Any, index: Tensor) -> bool:
 
 
 def repays_one_call(x: Tensor, edge_index: Tensor) -> bool:
-    """Whether `propagate` pays on the plain index, which it sorts again in every call."""
-    width = x.shape[1:].numel()
-    return edge_index.shape[1] * width >= SMALLEST_FOR_ONE_CALL and width >= NARROWEST_FOR_ONE_CALL and x.is_cpu
+    """Whether `propagate` pays on the plain index, of which it keeps nothing between calls."""
+    return edge_index.shape[1] * x.shape[1:].numel() >= SMALLEST_FOR_ONE_CALL and x.is_cpu

@@ -10,7 +10,7 @@ from ..formats import ITEM_SIZE
 from ..indexing import KeyRows
 from ..merge_path import Chunks
 from ..messages import Message
-from ..reductions import Occupied, Reduction, Segments, States
+from ..reductions import Occupied, Reduction, Segments, Sources, States
 from ..tables import Table
 from ..target import Extent, Tile
 from ..values import I64
@@ -143,6 +143,9 @@ class HostDevice(Launcher):
         if reordering.is_worthwhile(reduction, segments, extent, nodes, tuning()):
             reduction, segments = reordering.with_weights_in_order(self, reduction, segments, extent)
         self.reduce(reduction, segments, extent, check=False)
+
+    def reduce_sources_unsorted(self, reduction: Reduction, targets: Table, sources: Sources, extent: Extent) -> bool:
+        return extent.heads == 1 and tabulating.reduce_if_suited(self, reduction, targets, extent, False, None, sources)
 
     def map_tiled(self, mapping: Mapping, extent: Extent, tile: Tile) -> None:
         extent = tiling.with_fixed_row(extent, tile)

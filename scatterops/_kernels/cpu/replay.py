@@ -16,6 +16,8 @@ from typing import Any
 from ..buffers import HOST, Buffer, Shape
 from ..device import Allocate, Device, Operation
 from ..faults import raise_fault
+from ..tables import Table
+from ..target import Extent
 from ..unknowns import NeedsValues, Script
 from . import threads
 from .compiler import Compiled
@@ -34,6 +36,7 @@ class Planner(HostDevice):
         super().__init__(HOST, allocate or self._allocate)
         self.script, self.numbers = Script(), itertools.count(1)
         self.constants: dict[str, Any] = {"raise_fault": raise_fault, "threads": threads}
+        self.originals: dict[str, Table] = {}  # by the name of a copy's address
 
     def constant(self, value: Any) -> str:
         name = f"c{len(self.constants)}"
@@ -63,6 +66,14 @@ class Planner(HostDevice):
 
     def word_at(self, address: int) -> Any:
         return self.script.unknown(f"device.word_at({address!r})", 0, is_late=True)
+
+    def copy_checked(self, ends: list[Table], copies: list[Table], edges: int, sizes: list[int]) -> None:
+        self.originals |= {repr(copy.address): end for copy, end in zip(copies, ends, strict=True)}
+        super().copy_checked(ends, copies, edges, sizes)
+
+    def finds_ascending(self, keys: Table, extent: Extent, reducer: str) -> bool:
+        """A guard runs before the plan has made any copy, so it asks the original."""
+        return super().finds_ascending(self.originals.get(repr(keys.address), keys), extent, reducer)
 
     def ascends(self, *index: Any) -> bool:  # type: ignore[override]
         assert not index[0].is_late

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..device import Device
 from ..indexing import KeyRows
 from ..reducers import REDUCERS
-from ..reductions import Reduction, States
+from ..reductions import Reduction, Sources, States
 from ..tables import Table
 from ..target import Extent
 from . import banking, slicing, stacking, tiling, unsorted
@@ -14,7 +14,13 @@ from .slicing import NARROW, NARROW_REDUCERS
 
 
 def reduce_if_suited(
-    device: Device, reduction: Reduction, keys: Table, extent: Extent, check: bool, key_rows: KeyRows | None
+    device: Device,
+    reduction: Reduction,
+    keys: Table,
+    extent: Extent,
+    check: bool,
+    key_rows: KeyRows | None,
+    sources: Sources | None = None,
 ) -> bool:
     batch_items = (extent.edges + extent.groups) * extent.width
     is_small, is_large = batch_items <= ITEMS_FOR_A_THREAD, extent.batches * batch_items > ITEMS_FOR_A_THREAD
@@ -44,6 +50,6 @@ def reduce_if_suited(
     table = reduction.outputs[0].address if is_in_place else device.aligned_scratch(rows * row_bytes)
     banks = banking.Banks.allocate(device, extent, slices, row_bytes, has_few_groups) if is_banked else None
     extent = tiling.with_fixed_row(extent, tile)
-    arguments = reduction, keys, key_rows, States.at(table, row_bytes), banks, slices, extent, tile, check
+    arguments = reduction, keys, key_rows, sources, States.at(table, row_bytes), banks, slices, extent, tile, check
     device.launch_rows(unsorted.reduce_unsorted, items, extent, tile, *arguments, is_stacked, finishes_early)
     return True

@@ -14,10 +14,10 @@ from ..faults import Fault, require
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows, first_key
 from ..messages import Edge
-from ..prefetching import CACHE_LINE, Prefetch
+from ..prefetching import CACHE_LINE, Prefetch, prefetch_scattered
 from ..reducers import REDUCERS, State
-from ..reductions import Reduction, States
-from ..tables import EDGE, Table
+from ..reductions import Reduction, Sources, States
+from ..tables import EDGE, GROUP, SOURCE, Table
 from ..target import Extent, Tile
 from ..values import F64, Value, as_value, minimum, select
 from .banking import FULL, Bank, Banks
@@ -110,40 +110,56 @@ class _Totals:
         for offset in [*range(0, size - 1, CACHE_LINE), size - 1] if crosses else [0]:
             host().prefetch(self.states.address_of(group), offset, level=1)
 
-    def _fetch(self, edges: list[Value]) -> tuple[Reduction, list[list[Value | None]]]:
+    def prefetch_sources(self, sources: Sources, run: list[Value]) -> None:
+        (extent, tile), tables = (self.row.extent, self.row.tile), self.reduction.message.tables
+        scattered = [table for table in tables if table.role == SOURCE]
+        host().follow(sources.nodes, run[0])
+        with when(sources.count * extent.width * ITEM_SIZE[tables[0].format] > host().tuning.cached_table_bytes):
+            later = minimum(run[0] + host().tuning.words_ahead, extent.edges - len(run))
+            for ahead in range(len(run)):
+                edge = Edge(None, None, sources.nodes[later + ahead])
+                list(prefetch_scattered(scattered, 0, edge, extent, tile, level=1).during(self.row.places()))
+
+    def _fetch(self, edges: list[Edge]) -> tuple[Reduction, list[list[Value | None]]]:
         """Each edge's operands, and the reduction that takes them. A run of a lone column is decoded as one vector."""
         reduction, message, tables = self.reduction, self.reduction.message, self.reduction.message.tables
         if len(edges) == 1:
             return reduction, [[]]
         (place,) = self.row.places()
         if isinstance(tables[0], Stacked):
-            return reduction, [[bits] for bits in tables[0].fetch_square(place, edges[0])]
+            return reduction, [[bits] for bits in tables[0].fetch_square(place, edges[0].id)]
         if len(tables) == 1 and message.reads_floats_by_edge:
-            numbers = tables[0].decode(tables[0].fetch_rows(place, edges[0], len(edges))).to(message.work)
+            numbers = tables[0].decode(tables[0].fetch_rows(place, edges[0].id, len(edges))).to(message.work)
             decoded = message._replace(operands=[Table(0, 0, 0, message.work)])
             return reduction._replace(message=decoded), [[number] for number in numbers.scalars()]
-        return reduction, [[t.fetch(place, edge) if t.role == EDGE else None for t in tables] for edge in edges]
+        return reduction, [
+            [None if t.role == GROUP else t.fetch(place, edge.row_of(t)) for t in tables] for edge in edges
+        ]
 
-    def add(self, keys: Table, first: Any, edges: list[Value], check: bool, bank: Bank | None) -> None:
+    def add(
+        self, keys: Table, first: Any, run: list[Value], sources: Sources | None, check: bool, bank: Bank | None
+    ) -> None:
         """All loads come before the stores, so that none waits to learn where a store goes."""
-        groups, tallies, found = self.row.extent.groups, Variable(0), [keys[first + edge] for edge in edges]
+        groups, tallies = self.row.extent.groups, Variable(0)
+        edges = [Edge(edge, keys[first + edge], sources and sources.nodes[edge]) for edge in run]
         reduction, fetched = self._fetch(edges)
-        for edge, key, bits in zip(edges, found, fetched, strict=True):
+        for edge, bits in zip(edges, fetched, strict=True):
+            key = edge.group
             if check:
-                require(key.below(groups), Fault.INDEX, keys, first + edge, key, groups)
+                require(key.below(groups), Fault.INDEX, keys, first + edge.id, key, groups)
             with when(key.below(groups), likely=True):
-                ahead = Prefetch(self.prefetched, Edge(edge + self.rows_ahead), self.cache_level)
+                ahead = Prefetch(self.prefetched, Edge(edge.id + self.rows_ahead), self.cache_level)
                 for place in ahead.during(self.row.places(is_hot=True)):
                     state = self.states.load(reduction, place, key)
-                    self.states.store(place, key, reduction.step(state, place, Edge(edge, key), bits))
+                    self.states.store(place, key, reduction.step(state, place, edge, bits))
                 if self.reducer.needs_count:
                     self._count(key)[0] = self._count(key)[0] + 1
                 if bank:
                     tallies.set(tallies.get() | bank.tally(key))
         if bank:
             with when((tallies.get() & FULL) != 0, likely=False):
-                for edge in loop(edges[0], edges[-1] + 1):
-                    with when((key := keys[first + edge]).below(groups)):
+                for position in loop(run[0], run[-1] + 1):
+                    with when((key := keys[first + position]).below(groups)):
                         bank.deposit_if_due(key)
 
     def finish(self, begin: Any, end: Value, slices: Value, is_banked: bool) -> None:
@@ -199,6 +215,7 @@ def reduce_unsorted(
     reduction: Reduction,
     keys: Table,
     key_rows: KeyRows | None,
+    sources: Sources | None,
     states: States,
     banks: Banks | None,
     slices: Value,
@@ -232,7 +249,9 @@ def reduce_unsorted(
             host().follow(keys, first + run[0])
             for table in totals.followed:
                 host().follow(table, run[0], batch)
-            totals.add(keys, first, run, check, bank)
+            if sources:
+                totals.prefetch_sources(sources, run)
+            totals.add(keys, first, run, sources, check, bank)
         if bank:
             bank.withdraw()
         if finishes_early:
