@@ -208,9 +208,9 @@ def test_message_passing(kind, seed):
         arrays.append(source.eighths((edges, source.kind.pick([1, heads]), 1)))
 
     def oracle(x, weight=1):
-        messages = (x[ends[0]] * weight).view(1, edges, -1)
-        keys = ends[1].view(1, -1, 1).expand(messages.shape)
-        return torch_reference.reduce(name, messages, keys, targets).view(targets, heads, width)
+        at_sources, at_targets = ends.view(2, 1, edges, 1).expand(2, 1, edges, heads * width)
+        messages = torch_reference.gather(x.view(1, sources, -1), at_sources).view(edges, heads, width) * weight
+        return torch_reference.reduce(name, messages.view(1, edges, -1), at_targets, targets).view(-1, heads, width)
 
     source.compare(
         lambda x, weight=None: so.propagate(x, graph, weight, name, dim_size=targets),

@@ -13,9 +13,27 @@ def _folded(how, identity, values, keys, size):
     return start.scatter_reduce(1, keys, values, how)[:, :size]
 
 
+def _summed(values, keys, size):
+    coarse = (values.detach() * 2**20).round() / 2**20  # Its sum is exact. A long run of like terms would drift.
+    return _folded("sum", 0, coarse, keys, size) + _folded("sum", 0, values - coarse, keys, size)
+
+
+class _Gather(torch.autograd.Function):
+    """torch's own gradient would drift."""
+
+    @staticmethod
+    def forward(ctx, rows, keys):
+        ctx.keys, ctx.size = keys, rows.shape[1]
+        return torch.cat([rows, rows.new_zeros(len(rows), 1, rows.shape[2])], 1).gather(1, keys)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return _summed(upstream, ctx.keys, ctx.size), None
+
+
 def gather(rows, keys):
     """A key past the last row gives 0."""
-    return torch.cat([rows, rows.new_zeros(len(rows), 1, rows.shape[2])], 1).gather(1, keys)
+    return _Gather.apply(rows, keys)
 
 
 def arg(name, src, keys, size):
@@ -38,8 +56,7 @@ def reduce(name, src, keys, size, start=None, q=0.5):
     """Only a sum, mean, product, min or max takes a `start`."""
 
     def total(values):
-        coarse = (values.detach() * 2**20).round() / 2**20  # Its sum is exact. A long run of like terms would drift.
-        return _folded("sum", 0, coarse, keys, size) + _folded("sum", 0, values - coarse, keys, size)
+        return _summed(values, keys, size)
 
     counts = total(torch.ones_like(src))
     if name in ("sum", "mean"):
