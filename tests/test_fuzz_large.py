@@ -1,7 +1,8 @@
 """Differential fuzzing, gradients included, at the sizes where the CPU changes its path: up to millions of edges.
 
 Values are eighths, so sums are exact and one lost edge shows. Each case draws a tuning too, and must give the same bits
-on any number of threads and when it is replayed. It runs a tenth of FUZZ_CASES.
+on any number of threads, when it is replayed, and with the paths for inputs beyond the cache.
+It runs a tenth of FUZZ_CASES.
 """
 
 import functools
@@ -13,13 +14,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scatterops as so
-from scatterops._kernels.cpu import device, launching, replay, threads
+from scatterops._kernels.cpu import bundles, device, dots, launching, locality, panels, replay, threads
 
 from . import reference
 from .drawing import FLOATS, SEEDS, Source
 from .graphs import offsets_of
 from .libraries import BFLOAT16, require
-from .specialisations import TUNINGS
+from .specialisations import TUNINGS, stop_replaying
 
 torch = pytest.importorskip("torch")
 
@@ -79,7 +80,9 @@ class Large(Source):
             patch.setattr(replay, "plans_for", plans_with(self.tuning))
             for module in (device, launching):
                 patch.setattr(module, "tuning", lambda: self.tuning)
-            for count in (2, 1, 5, 2):
+            for count, is_shrunk in [(2, False), (1, False), (5, False), (2, False), (2, True)]:
+                if is_shrunk:
+                    shrink_the_cache(patch, arrays[0].nbytes // 2)
                 patch.setattr(threads, "thread_count", lambda count=count: count)
                 result = call(*held)
                 gradients = () if upstream is None else torch.autograd.grad(result, held, upstream)
@@ -97,6 +100,21 @@ class Large(Source):
             reference.assert_matches(actual, wanted.detach().numpy(), dtype, magnitude)
             for other in others:
                 np.testing.assert_array_equal(other[number].astype(float), actual.astype(float))
+
+
+def shrink_the_cache(patch, size):
+    """Few cases would otherwise be large enough for panels, blocks, braids or slabs."""
+    stop_replaying(patch)
+    for module, name, value in [
+        (locality, "LARGE", 0),
+        (locality, "CROWDED", 0),
+        (panels, "BEYOND_CACHE", size),
+        (dots, "NEAR_CACHE", size // 32),
+        (dots, "BLOCK_SIZES", [(size // 2, 1)]),
+        (bundles, "BEYOND_CACHE", 0),
+        (bundles, "TASKS_FOR_A_THREAD", 0),
+    ]:
+        patch.setattr(module, name, value)
 
 
 @functools.cache
