@@ -14,6 +14,7 @@ import scatterops as so
 
 from . import graphs, limit
 from .limit import LIMIT
+from .peers import for_any_order
 from .timing import Row, all_agree, race, sample
 
 
@@ -88,18 +89,15 @@ def plain_edges(name: str, edges: int, width: int, backward: bool, device: str) 
     workload = graphs.make(name, edges, device)
     nodes, sources, targets = workload.nodes, workload.sources, workload.targets
     x, weight = graphs.features(nodes, width, torch.float32, device), graphs.features(edges, 1, torch.float32, device)
-    edge_index, by_edge = torch.stack([sources, targets]), (edges, 1)[: x.dim()]
+    edge_index, factors = torch.stack([sources, targets]), weight.view((edges, 1)[: x.dim()])
     matrix = torch.sparse_coo_tensor(edge_index.flip(0), weight, (nodes, nodes))
-    expanded = targets.view(by_edge).expand(edges, *x.shape[1:])
 
     def messages(x: torch.Tensor) -> torch.Tensor:
-        return x.index_select(0, sources) * weight.view(by_edge)
+        return x.index_select(0, sources) * factors
 
-    functions = {
-        "index_add_": lambda x: torch.zeros_like(x).index_add_(0, targets, messages(x)),
-        "scatter_add_": lambda x: torch.zeros_like(x).scatter_add_(0, expanded, messages(x)),
-        "sparse.mm, COO": lambda x: torch.sparse.mm(matrix, x.view(nodes, -1)).view_as(x),
-    }
+    scatters = for_any_order(workload, targets, messages(x), "sum", backward)
+    functions = {peer: lambda x, scatter=scatter: scatter(messages(x)) for peer, scatter in scatters.items()}
+    functions["sparse.mm, COO"] = lambda x: torch.sparse.mm(matrix, x.view(nodes, -1)).view_as(x)
     upstream = x if backward else None
     peers = {peer: with_gradients(function, [x], upstream) for peer, function in functions.items()}
     ours = with_gradients(lambda x: so.propagate(x, edge_index, weight), [x], upstream)
