@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scatterops as so
-from scatterops._kernels.cpu import bundles, device, dots, launching, locality, panels, replay, threads
+from scatterops._kernels.cpu import bundles, device, dots, launching, locality, panels, replay, riding, threads
 
 from . import reference
 from .drawing import FLOATS, SEEDS, Source
@@ -111,6 +111,7 @@ def shrink_the_cache(patch, size):
         (panels, "BEYOND_CACHE", size),
         (dots, "NEAR_CACHE", size // 32),
         (dots, "BLOCK_SIZES", [(size // 2, 1)]),
+        (riding, "BEYOND_CACHE", 0),
         (bundles, "BEYOND_CACHE", 0),
         (bundles, "TASKS_FOR_A_THREAD", 0),
     ]:

@@ -92,6 +92,13 @@ for nodes, edges in [(5, 30), (700, 9000)]:
     x, edge_index = np.ones((nodes, 1), np.float32), np.random.default_rng(0).integers(nodes, size=(2, edges))
     so.propagate(cuda.to_device(x), so.Graph(cuda.to_device(edge_index), nodes), reduce="mean").copy_to_host()
 """
+WEIGHTED = """
+import torch, scatterops as so
+graph = so.Graph(torch.randint(700, (2, 9000)), 700)
+for learns_x, learns_weight in (True, False), (False, True), (True, True):
+    x, weight = torch.ones(700, 16, requires_grad=learns_x), torch.ones(9000, requires_grad=learns_weight)
+    so.propagate(x, graph, weight).square().sum().backward()
+"""
 LONG_ROWS = """
 import numpy as np, scatterops as so
 graph = so.Graph(np.random.default_rng(1).integers(0, 40_000, (2, 400_000)), 40_000)
@@ -131,6 +138,11 @@ def check_nothing_compiles_after_warmup(folder, options, workload, hidden=()):
 def test_training_compiles_nothing_after_warmup(tmp_path):
     pytest.importorskip("torch")
     check_nothing_compiles_after_warmup(tmp_path, "--widths 8 --functions scatter --devices cpu", TRAINING)
+
+
+def test_gradients_of_either_factor_or_both_compile_nothing_after_warmup(tmp_path):
+    pytest.importorskip("torch")
+    check_nothing_compiles_after_warmup(tmp_path, "--widths 16 --functions propagate --devices cpu", WEIGHTED)
 
 
 def test_a_large_graph_of_long_rows_compiles_nothing_after_warmup(tmp_path):

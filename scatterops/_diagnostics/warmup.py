@@ -45,17 +45,20 @@ class _Inputs:
         ends = (shuffled[::-1], shuffled), (ascending, shuffled), (shuffled, ascending)
         self.graphs = [so.Graph(library.make(np.stack(pair)), nodes) for pair in ends]
         self.x, self.weight = self._ones(nodes, width), self._ones(edges)
+        self.fixed_weight = self._ones(edges, is_learnt=False)
 
     @functools.cached_property
     def src(self) -> Any:
         return self._ones(self.weight.shape[0], self.x.shape[1])
 
-    def _ones(self, *shape: int) -> Any:
+    def _ones(self, *shape: int, is_learnt: bool = True) -> Any:
         if self.library.name != "torch":
             return self.library.make(np.ones(shape, dtype_named(self.format)))
         import torch
 
-        return torch.ones(shape, dtype=getattr(torch, self.format), device=self.library.device, requires_grad=True)
+        return torch.ones(shape, dtype=getattr(torch, self.format), device=self.library.device).requires_grad_(
+            is_learnt
+        )
 
 
 def _scatter(given: _Inputs) -> Iterator[Any]:
@@ -78,7 +81,7 @@ def _segment(given: _Inputs) -> Iterator[Any]:
 def _propagate(given: _Inputs) -> Iterator[Any]:
     for graph in given.graphs:
         yield from (so.propagate(given.x, graph, reduce=reduce) for reduce in REDUCTIONS)
-        yield so.propagate(given.x, graph, given.weight)
+        yield from (so.propagate(given.x, graph, weight) for weight in (given.weight, given.fixed_weight))
         yield so.edge_dot(given.x, given.x, graph)
 
 

@@ -36,6 +36,7 @@ class Framework(Backend):
 
     name: str
     array_type: type
+    runs_at_once = True
     reproducible = False
     pools_captures = False
 

@@ -67,6 +67,8 @@ FRAMEWORKS.append(STAND_INS)
 class Recording(Backend):
     """Writes one plan, which is given `device`, and the `arrays` and `numbers` of a sketch."""
 
+    runs_at_once = True
+
     def __init__(self, framework: Framework, differentiate: Differentiate | None) -> None:
         self.framework, self.planner, self.differentiate = framework, Planner(self._allocate), differentiate
         self.script, self.differentiates = self.planner.script, self.differentiate is not None

@@ -11,7 +11,7 @@ import numpy as np
 
 from .buffers import HOST, Buffer, Shape
 from .copying import Axis, copy_strided, merge_axes
-from .edgewise import Mapping, map_edges
+from .edgewise import MAPPING_COST, Mapping, map_edges
 from .formats import ITEM_SIZE
 from .indexing import KeyRows, copy_checked, permute
 from .messages import Message
@@ -107,6 +107,16 @@ class Device(abc.ABC):
     def reduce_sources_unsorted(self, reduction: Reduction, targets: Table, sources: Sources, extent: Extent) -> bool:
         """The same without a sort, and says so, where that is faster and gives the same bits on every run."""
         return False
+
+    def takes_dots(self, reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> bool:
+        """Whether `reduce_with_dots` beats `reduce_sources` and then `map_graph`."""
+        return False
+
+    def reduce_with_dots(
+        self, reduction: Reduction, segments: Segments, extent: Extent, nodes: int, dots: Message, out: Table
+    ) -> None:
+        """A weighted `reduce_sources` that also writes to `out` each edge's `dots`, summed over each head."""
+        raise NotImplementedError
 
     def map_graph(self, mapping: Mapping, extent: Extent, by_target: Segments | None, nodes: int) -> None:
         """Over checked edges from `nodes` sources, reading both ends. `by_target` is their sort, if at hand."""
@@ -232,7 +242,7 @@ class Device(abc.ABC):
         return tile.vectors_in(extent.width)
 
     def map_edges(self, mapping: Mapping, extent: Extent) -> None:
-        self.map_tiled(mapping, extent, self.tile_for_edges(mapping.message, mapping.out, extent, cost=4))
+        self.map_tiled(mapping, extent, self.tile_for_edges(mapping.message, mapping.out, extent, MAPPING_COST))
 
     def map_tiled(self, mapping: Mapping, extent: Extent, tile: Tile) -> None:
         self.launch_rows(map_edges, extent.edges, extent, tile, mapping, extent, tile)

@@ -23,6 +23,8 @@ from .tables import EDGE, HEAD, Table
 from .target import FIRST_COLUMN, Extent, Place, Row, Tile, target
 from .values import Value, constant, fold_each, maximum, minimum, select
 
+MAPPING_COST = 4  # as in `Reducer.cost`
+
 
 class Mapping(NamedTuple):
     """What to write for each edge, and where to find its ends."""
@@ -95,7 +97,7 @@ def map_one_by_one(
             with grouped:
                 if out.per == HEAD:
                     forestall_overrun(scattered, row.batch, edge, extent)
-                    _write_sums(message, out, row, edge, tile, ahead)
+                    write_sums(message, out, row, edge, tile, ahead)
                 else:
                     _write_whole(message, out, row, edge, ahead)
             with alone:
@@ -110,7 +112,7 @@ def _write_whole(message: Message, out: Table, row: Row, edge: Edge, ahead: Pref
         out.store(place, edge.id, message.value(place, edge))
 
 
-def _write_sums(message: Message, out: Table, row: Row, edge: Edge, tile: Tile, ahead: Prefetch) -> None:
+def write_sums(message: Message, out: Table, row: Row, edge: Edge, tile: Tile, ahead: Prefetch) -> None:
     for heads in row.runs_of_heads():
         partials = []
         for number, head in enumerate(heads):

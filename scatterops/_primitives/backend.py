@@ -67,6 +67,7 @@ def possible(length: int) -> int:
 class Backend:
     differentiates = False  # whether a call must keep what its derivative needs
     is_traced = False  # whether a call may be part of a torch trace, whose results belong to that trace
+    runs_at_once = False  # whether a call goes straight to the kernels, so that it may be of any primitive
     wide_position = I64  # the format of an arg or a count that a user sees
 
     def call(

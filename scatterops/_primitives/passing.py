@@ -78,10 +78,16 @@ def _segments(device: Device, sources: Buffer, indptr: Buffer, order: Any = None
 def _propagate(
     device: Device, outs: list[Buffer], x: Buffer, weight: Buffer | None, scale: Buffer | None, winners: Any, *rest: Any
 ) -> None:
+    if outs[0].size and (work := _finish_or_sort(device, outs, x, weight, scale, winners, *rest)):
+        _reduce_sorted(device, *work, x.shape[0])
+
+
+def _finish_or_sort(
+    device: Device, outs: list[Buffer], x: Buffer, weight: Buffer | None, scale: Buffer | None, winners: Any, *rest: Any
+) -> tuple[Reduction, Segments, Extent] | None:
+    """Propagates without a sort where that is faster. Otherwise it gives the reduction, with its edges sorted."""
     sources, targets = rest[:2]
     size, reduce, format, arg_format, winners_at_source = rest[-5:]
-    if not outs[0].size:
-        return
     heads, width, per = _split_row(x.shape, 1 if weight is None else axes_of_weight(weight.shape))
     operands = [_rows(device, x, sources, SOURCE)]
     if weight is not None:
@@ -97,20 +103,29 @@ def _propagate(
         keys, ends = device.table(targets), Sources(device.table(sources), x.shape[0])
         ascending = device.finds_ascending(keys, extent._replace(heads=1, width=heads * width), reducer)
         if not ascending and device.reduce_sources_unsorted(reduction, keys, ends, extent):
-            return
+            return None
         sort = _sorted(device, sources, targets, size, ascending)
     segments = _segments(device, sources, *sort)
     if not (arg_format or winners or any(table.role == EDGE for table in operands)):
         segments = segments._replace(order=None)  # Nothing asks which edge this is.
-    if operands[0].role == EDGE:
+    return reduction, segments, extent
+
+
+def _reduce_sorted(device: Device, reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> None:
+    if reduction.message.operands[0].role == EDGE:
         device.reduce(reduction, segments, extent, check=False)
     else:
-        device.reduce_sources(reduction, segments, extent, x.shape[0])
+        device.reduce_sources(reduction, segments, extent, nodes)
 
 
 def _edge_dot_outputs(x_source: Spec, x_target: Spec, winners: Any, sources: Spec, *rest: Any) -> Outputs:
     axes, format, _ = rest[-3:]
     return [((sources.shape[0], *x_source.shape[1:axes]), format)]
+
+
+def _work_of_dots(format: str, x_source: Buffer, x_target: Buffer, width: int) -> str:
+    work = _work(format, x_source, x_target)
+    return F64 if work == F32 and width > LONG_DOT else work
 
 
 def _edge_dot(
@@ -123,13 +138,8 @@ def _edge_dot(
         return
     heads, width, per = _split_row(x_source.shape, axes)
     operands = [_rows(device, x_source, sources, SOURCE), _rows(device, x_target, targets, GROUP)]
-    work = _work(format, x_source, x_target)
-    message = Message(
-        "product",
-        F64 if work == F32 and width > LONG_DOT else work,
-        operands,
-        _winners(device, winners, winners_at_source),
-    )
+    work = _work_of_dots(format, x_source, x_target, width)
+    message = Message("product", work, operands, _winners(device, winners, winners_at_source))
     extent = Extent(1, sources.shape[0], x_target.shape[0], heads, width)
     mapping = Mapping(message, device.table(outs[0], per=per), device.table(targets), device.table(sources))
     if any(table.role == EDGE for table in operands):
@@ -139,6 +149,35 @@ def _edge_dot(
         device.map_graph(mapping, extent, by_target, x_source.shape[0])
 
 
+def _gradients_outputs(gradient: Spec, weight: Spec, x: Spec, *rest: Any) -> Outputs:
+    return [(x.shape, rest[-2]), (weight.shape, rest[-1])]
+
+
+def _gradients(device: Device, outs: list[Buffer], gradient: Buffer, weight: Buffer, x: Buffer, *rest: Any) -> None:
+    """Of a weighted sum: a `propagate` against the edges for `x`, and an `edge_dot` for the weights."""
+    (sources, targets), (x_format, weight_format) = rest[:2], rest[-2:]
+    back = targets, sources, *rest[5:8], x.shape[0], "sum", x_format, "", False
+    axes, nodes = axes_of_weight(weight.shape), gradient.shape[0]
+    if outs[0].size and (work := _finish_or_sort(device, outs[:1], gradient, weight, None, None, *back)):
+        (_, width, per), rows = _split_row(x.shape, axes), work[0].message.operands[0]
+        are_whole_rows = rows.role == SOURCE and not is_read_by_columns(x, sources.shape[0])
+        if per == HEAD and are_whole_rows and device.takes_dots(*work, nodes):
+            operands = [device.table(x, role=GROUP), rows]
+            dots = Message("product", _work_of_dots(weight_format, x, gradient, width), operands)
+            device.reduce_with_dots(*work, nodes, dots, device.table(outs[1], per=HEAD))
+            return
+        _reduce_sorted(device, *work, nodes)
+    _edge_dot(device, outs[1:], x, gradient, None, *rest[:8], axes, weight_format, False)
+
+
+# It has no derivative and no operator, so it needs a backend that `runs_at_once`.
+PROPAGATE_GRADIENTS = Primitive(
+    "propagate_gradients",
+    ("gradient", "weight", "x", *EDGE_ARRAYS),
+    ("str x_format", "str weight_format"),
+    _gradients_outputs,
+    _gradients,
+)
 PROPAGATE = Primitive(
     "propagate",
     ("x", "weight", "scale", "winners", *EDGE_ARRAYS),

@@ -16,6 +16,7 @@ from ..values import Value, select
 from . import ragged
 from .chunk import Chunk, Piece
 from .lookahead import SHORT_ROW, Lookahead
+from .riding import Rider
 from .target import host
 
 LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
@@ -24,9 +25,9 @@ LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
 class Accumulator:
     """The state is in registers if the row's loops are unrolled, and otherwise in a row of scratch."""
 
-    def __init__(self, chunk: Chunk, segments: Segments, is_far: bool) -> None:
+    def __init__(self, chunk: Chunk, segments: Segments, is_far: bool, rider: Rider | None) -> None:
         reduction, row, tile = chunk.reduction, chunk.row, chunk.row.tile
-        self.reduction, self.segments, self.row = reduction, segments, row
+        self.reduction, self.segments, self.row, self.rider = reduction, segments, row, rider
         self.scratch, self.scratch_row = chunk.chunks.carries, chunk.tail
         self.registers = [Variables(reduction.identity(tile.lanes)) for _ in range(tile.heads * tile.vectors)]
         self.is_hot = REDUCERS[reduction.reducer].cost <= 2
@@ -80,8 +81,9 @@ class Accumulator:
         for run in runs(piece.begin, piece.end, together):
             self.ahead.open_run(run)
             edges, places = [self.segments.edge_at(position, piece.group) for position in run], self._places_to_read()
-            for position in run:
-                places = ahead_of(position).during(places)
+            aheads = [ahead_of(position) for position in run]
+            for ahead in aheads:
+                places = ahead.during(places)
             factors = [self._factors(edge) for edge in edges]
             for place in places:
                 state = self[place]
@@ -91,6 +93,9 @@ class Accumulator:
                     for field in state:
                         host().settle(field)
                 self[place] = state
+            if self.rider:
+                for edge, ahead in zip(edges, aheads, strict=True):
+                    self.rider.write(edge, ahead.later if self.segments.order else None)
 
     def _add_masked(self, piece: Piece) -> None:
         for position, is_new in ragged.positions(piece, self.row.tile.lanes):

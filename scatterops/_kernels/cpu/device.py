@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..copying import Axis
-from ..edgewise import Mapping
+from ..edgewise import MAPPING_COST, Mapping
 from ..formats import ITEM_SIZE
 from ..indexing import KeyRows
 from ..merge_path import Chunks
@@ -26,6 +26,7 @@ from . import (
     panels,
     reordering,
     repeats,
+    riding,
     slicing,
     sorting,
     staging,
@@ -144,6 +145,22 @@ class HostDevice(Launcher):
             reduction, segments = reordering.with_weights_in_order(self, reduction, segments, extent)
         self.reduce(reduction, segments, extent, check=False)
 
+    def takes_dots(self, reduction: Reduction, segments: Segments, extent: Extent, nodes: int) -> bool:
+        return riding.is_worthwhile(reduction, segments, extent, nodes, tuning())
+
+    def reduce_with_dots(
+        self, reduction: Reduction, segments: Segments, extent: Extent, nodes: int, dots: Message, out: Table
+    ) -> None:
+        results, order = out, segments.order
+        if extent.heads == 1 and riding.scatters_beyond_cache(reduction, segments, extent, nodes, tuning()):
+            reduction, segments = reordering.with_weights_in_order(self, reduction, segments, extent)
+            results = self.column(extent.edges, out.format).as_operand(out.role, out.per)
+        tile = self.tile_for_edges(dots, out, extent, MAPPING_COST)
+        rider = riding.Rider(dots, results, tiling.with_fixed_row(extent, tile), tile)
+        self._reduce(reduction, segments, extent, False, extent.heads * extent.width, rider=rider)
+        if results is not out:
+            self.launch(reordering.out_of_order, extent.edges, results.as_bits(), order, out.as_bits(), extent.edges)
+
     def reduce_sources_unsorted(self, reduction: Reduction, targets: Table, sources: Sources, extent: Extent) -> bool:
         return extent.heads == 1 and tabulating.reduce_if_suited(self, reduction, targets, extent, False, None, sources)
 
@@ -168,6 +185,7 @@ class HostDevice(Launcher):
         check: bool,
         whole_row: int,
         is_panel: bool = False,
+        rider: riding.Rider | None = None,
     ) -> None:
         """The cuts, and so the bits, follow the numbers in a whole row, of which `extent` may be a part."""
         tile = tiling.for_reduction(reduction, extent)
@@ -192,7 +210,7 @@ class HostDevice(Launcher):
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
         is_far = lookahead.fetches_far(reduction, segments, extent, tuning())
         extent = tiling.with_fixed_row(extent, tile)
-        arguments = reduction, segments, chunks, extent, tile, check, across, bundled, is_panel, is_far
+        arguments = reduction, segments, chunks, extent, tile, check, across, bundled, is_panel, is_far, rider
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)
 
     def reduce_unsorted(

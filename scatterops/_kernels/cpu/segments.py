@@ -17,6 +17,7 @@ from .braid import Braid
 from .bundles import Bundles
 from .chunk import Chunk
 from .columns import Column
+from .riding import Rider
 from .rows import HostRow
 from .slabs import Slabs
 from .target import host
@@ -35,6 +36,7 @@ def reduce_segments(
     bundles: Bundles | None,
     is_panel: bool,
     is_far: bool,
+    rider: Rider | None,
 ) -> None:
     """`across` lays the lanes across the edges, for a single column."""
     offsets = segments.offsets
@@ -58,7 +60,7 @@ def reduce_segments(
             if across:
                 _reduce_column(chunk, segments, across.lanes)
             else:
-                _reduce_rows(chunk, segments, is_panel, is_far)
+                _reduce_rows(chunk, segments, is_panel, is_far, rider)
     finish_split_groups(reduction, offsets, chunks, extent, tile, 1)
 
 
@@ -77,8 +79,8 @@ def _reduce_column(chunk: Chunk, segments: Segments, lanes: int) -> None:
         chunk.close(lambda _: state, piece, is_hot=False)  # noqa: B023
 
 
-def _reduce_rows(chunk: Chunk, segments: Segments, is_panel: bool, is_far: bool) -> None:
-    state = Accumulator(chunk, segments, is_far)
+def _reduce_rows(chunk: Chunk, segments: Segments, is_panel: bool, is_far: bool, rider: Rider | None) -> None:
+    state = Accumulator(chunk, segments, is_far, rider)
     for piece in chunk.pieces(segments.offsets):
         if is_panel:
             bypasses = chunk.bypasses_cache()

@@ -8,7 +8,7 @@ from typing import Any
 from ..._kernels.formats import result_format, work_kind
 from ..backend import Array, Edges, Grouping, Sort
 from ..folding import CHECKED
-from ..passing import axes_of_weight
+from ..passing import PROPAGATE_GRADIENTS, axes_of_weight
 from .rule import Rule, add_present
 
 
@@ -60,6 +60,10 @@ class PropagateRule(_GraphRule):
 
     def backward(self, gradient: Array, needs: Sequence[bool]) -> list[Array]:
         ops, (x, weight, scale), work = self.ops, self.arrays[:3], work_kind(self.options[2])
+        is_plain_sum = self.options[1] == "sum" and scale is None and self.along["winners"] is None
+        if is_plain_sum and needs[0] and needs[1] and ops.runs_at_once:
+            formats = self.format_of(0), self.format_of(1)
+            return ops.call(PROPAGATE_GRADIENTS, (gradient, weight, x, *self.edges.arrays()), formats)
         shares = self._reciprocal_degrees(work) if self.options[1] == "mean" else None
         to_x = to_weight = to_scale = None
         if needs[0] or needs[2]:
