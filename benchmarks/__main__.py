@@ -44,7 +44,7 @@ def plan(edges: int, device: str, quick: bool) -> Iterator[tuple[Any, ...]]:
             yield layouts.last_axis, *sizes, reduce, backward, device
         for width, dim in itertools.product((8, 64), (0, 1)):
             yield layouts.transposed, edges, width, dim, device
-        for job in (fused.unordered, fused.dots):
+        for job in (fused.unordered, fused.learnt_weights, fused.dots):
             for width, dtype in itertools.product((64, 256), dtypes):
                 yield job, names[0], edges, width, dtype, device
             for width, dtype in zip((128, 256), dtypes, strict=True):

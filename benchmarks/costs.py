@@ -70,12 +70,16 @@ def start_up(device: str) -> Iterator[Cost]:
             )
 
 
+def _features(workload: graphs.Workload, width: int, device: str) -> list[torch.Tensor]:
+    """A row for each edge, a row for each node, and a weight for each edge."""
+    sizes = (workload.edges, width), (workload.nodes, width), (workload.edges, 1)
+    return [graphs.features(*size, torch.float32, device) for size in sizes]
+
+
 def _calls(edges: int, width: int, device: str) -> dict[str, Any]:
     workload = graphs.make(graphs.NAMES[0], edges, device)
     nodes, graph = workload.nodes, so.Graph(torch.stack([workload.sources, workload.targets]), workload.nodes)
-    src, x, weight = (
-        graphs.features(*size, torch.float32, device) for size in ((edges, width), (nodes, width), (edges, 1))
-    )
+    src, x, weight = _features(workload, width, device)
     leaves = [x.detach().requires_grad_(), weight.detach().requires_grad_()]
     return {
         "`segment_csr`": lambda: so.segment_csr(src, workload.indptr),
@@ -103,13 +107,13 @@ def memory(edges: int, device: str) -> Iterator[Cost]:
 
 def _limits(edges: int, width: int) -> dict[str, Any]:
     workload = graphs.make(graphs.NAMES[0], edges, "cpu")
-    src, x = (graphs.features(rows, width, torch.float32, "cpu") for rows in (edges, workload.nodes))
-    reads = {
-        "`segment_csr`": limit.read(src),
-        "`scatter`": limit.read(src, workload.order),
-        "`propagate`": limit.read(x, workload.sources[workload.order]),
+    src, x, weight = _features(workload, width, "cpu")
+    return {
+        "`segment_csr`": limit.moving([limit.read(src)], [x]),
+        "`scatter`": limit.moving([limit.read(src, workload.order)], [x]),
+        "`propagate`": limit.propagating(workload, x, weight, backward=False),
+        "`propagate` and both gradients": limit.propagating(workload, x, weight, backward=True),
     }
-    return {name: limit.moving([read], [x]) for name, read in reads.items()}
 
 
 def growth(edges: int, device: str) -> Iterator[Cost]:

@@ -42,6 +42,11 @@ def _weighted_sum(x: torch.Tensor, weight: torch.Tensor, sources: torch.Tensor, 
     return torch.zeros_like(columns).index_add_(0, targets, columns[sources] * weight.double()[:, None])
 
 
+def _dots(x: torch.Tensor, y: torch.Tensor, sources: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    parts = zip(sources.split(1 << 16), targets.split(1 << 16), strict=True)
+    return torch.cat([(x[source].double() * y[target].double()).sum(1, keepdim=True) for source, target in parts])
+
+
 def _sparse_products(dtype: torch.dtype, device: str) -> dict[str, Any]:
     """The forms of `sparse.mm` that torch has for this type and device."""
     products = {"sparse.mm, sum": lambda matrix, x: torch.sparse.mm(matrix, x, "sum")} if device == "cpu" else {}
@@ -84,6 +89,32 @@ def unordered(name: str, edges: int, width: int, dtype: torch.dtype, device: str
     yield raced(facts, lambda: [so.propagate(x, graph, weight)], peers, expected, device, 1)
 
 
+def learnt_weights(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:
+    """As `unordered`, with a backward pass to `x` and the weights. The sparse peer leaves their gradient sorted."""
+    workload = graphs.make(name, edges, device)
+    nodes, sources, targets, order = workload.nodes, workload.sources, workload.targets, workload.order
+    x, weight = graphs.features(nodes, width, dtype, device), graphs.features(edges, 1, dtype, device)
+    graph = so.Graph(torch.stack([sources, targets]), nodes)
+    matrix = torch.sparse_csr_tensor(workload.indptr, sources[order], weight[order], (nodes, nodes))
+
+    def by_messages(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(x).index_add_(0, targets, x.index_select(0, sources) * weight[:, None])
+
+    def sparse(product: Any) -> Any:
+        run = with_gradients(lambda x, matrix: product(matrix, x), [x, matrix], x)
+        return lambda: run()[:2]
+
+    peers = {"index and add": with_gradients(by_messages, [x, weight], x)}
+    if device == "cpu":  # The plain product would make a dense gradient of nodes x nodes.
+        peers["sparse.mm, sum"] = sparse(_sparse_products(dtype, device)["sparse.mm, sum"])
+    ours = with_gradients(lambda x, weight: so.propagate(x, graph, weight), [x, weight], x)
+    expected = [_weighted_sum(x, weight, *ends) for ends in ((sources, targets), (targets, sources))]
+    expected.append(_dots(x, x, sources, targets))
+    moving = limit.propagating(workload, x, weight, backward=True) if device == "cpu" else None
+    facts = "propagate, both gradients", name, width, dtype, "sum", True
+    yield raced(facts, ours, peers, expected, device, 1, moving)
+
+
 def plain_edges(name: str, edges: int, width: int, backward: bool, device: str) -> Iterator[Row]:
     """Nobody has prepared the edges, which are in random order. The backward pass is to `x`."""
     workload = graphs.make(name, edges, device)
@@ -116,10 +147,8 @@ def dots(name: str, edges: int, width: int, dtype: torch.dtype, device: str) -> 
     peers = {"index and sum": lambda: [(x.index_select(0, sources) * y.index_select(0, targets)).sum(1)]}
     if dtype == torch.float32:
         peers["sampled_addmm"] = lambda: [torch.sparse.sampled_addmm(pattern, y, x.T).values().index_select(0, places)]
-    parts = zip(sources.split(1 << 16), targets.split(1 << 16), strict=True)
-    expected = torch.cat([(x[source].double() * y[target].double()).sum(1, keepdim=True) for source, target in parts])
     facts = "edge_dot", name, width, dtype, "sum", False
-    yield raced(facts, lambda: [so.edge_dot(x, y, graph)], peers, [expected], device, 1)
+    yield raced(facts, lambda: [so.edge_dot(x, y, graph)], peers, [_dots(x, y, sources, targets)], device, 1)
 
 
 def several_heads(edges: int, heads: int, width: int, dtype: torch.dtype, device: str) -> Iterator[Row]:

@@ -22,6 +22,8 @@ from scatterops._kernels.prefetching import CACHE_LINE
 from scatterops._kernels.tables import Table
 from scatterops._kernels.values import I64, U8, Value, constant, minimum
 
+from .graphs import Workload
+
 LIMIT = "the memory limit"
 ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
 FAR_ROWS, FAR_BYTES = 128, 16384  # The limit keeps its own, so that a change to a kernel cannot lower it.
@@ -130,3 +132,12 @@ def moving(reads: Sequence[Callable[[], Any]], results: Sequence[torch.Tensor]) 
         return [filled, *map(_gradient, gradients)]
 
     return move
+
+
+def propagating(workload: Workload, x: torch.Tensor, weight: torch.Tensor, backward: bool) -> Callable[[], Any]:
+    """For edges in random order, whose weights are scattered too. `x` also stands for the gradient of the result."""
+    reads = [read(x, workload.sources[workload.order]), read(weight, workload.order)]
+    if not backward:
+        return moving(reads, [x])
+    by_source = workload.sources.argsort(stable=True)
+    return moving([*reads, read(x, workload.targets[by_source]), read(weight, by_source), read(x)], [x, x, weight])
