@@ -51,12 +51,11 @@ def test_scattered_rows_have_the_same_bits_under_every_tuning(tune, width):
 
 
 @pytest.mark.parametrize(
-    ("edges", "width", "is_far"), [(2499, 100, True), (2500, 100, False), (9000, 32, True), (700, 256, False)]
+    ("edges", "width", "is_far"), [(2499, 100, True), (2500, 255, True), (9000, 32, True), (700, 256, False)]
 )
-def test_rows_that_are_read_once_are_fetched_far_unless_long_or_many(monkeypatch, tune, edges, width, is_far):
+def test_rows_that_are_read_once_are_fetched_far_unless_long(monkeypatch, tune, edges, width, is_far):
     tune(ZEN5)
     choices, choose = [], lookahead.fetches_far
-    monkeypatch.setattr(lookahead, "NEAR_TABLE", 1_000_000)
     monkeypatch.setattr(lookahead, "fetches_far", lambda *facts: choices.append(choose(*facts)) or choices[-1])
     index, src = GRAPHS["power_law"](edges, 600), features((edges, width))
     expected, groups = expected_of("sum", src, index, 600)[0], so.Groups(index, 600)

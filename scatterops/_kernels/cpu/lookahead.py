@@ -28,7 +28,7 @@ STRETCH_BYTES = 16 << 10  # at most, and over half of that
 PAGES_TOGETHER = 8
 LED_ROW, LED_SOURCE_ROW = 256, 512  # bytes. Source rows are read again and again, so many are in the cache.
 BRIEF_ROW = 128  # bytes. Asking for such a row takes as many instructions as adding it.
-NEAR_ROW, NEAR_TABLE = 1024, 2 << 30  # bytes. From either on, rows that are read once lose by being fetched far.
+NEAR_ROW = 1024  # bytes. From there on, rows that are read once lose by being fetched far.
 CACHED_ROWS = 10 << 20  # bytes
 FAR_STREAMED_ROWS = range(17, 512)  # bytes in a row that is read in order, and gains by being fetched far
 SHORT_ROW = 64  # numbers. Beside them, 16 registers have room for a whole message.
@@ -39,10 +39,7 @@ def fetches_far(reduction: Reduction, segments: Segments, extent: Extent, tuning
     rows = reduction.message.tables[0]
     if not (tuning.fetches_far and segments.scattered(reduction.message.tables)):
         return False
-    row_bytes = extent.heads * extent.width * ITEM_SIZE[rows.format]
-    return bool(
-        rows.role != EDGE or row_bytes <= BRIEF_ROW or (row_bytes < NEAR_ROW and extent.edges * row_bytes < NEAR_TABLE)
-    )
+    return bool(rows.role != EDGE or extent.heads * extent.width * ITEM_SIZE[rows.format] < NEAR_ROW)
 
 
 def _most_far_rows(table: Table, extent: Extent, row_bytes: Value) -> Value:
