@@ -21,16 +21,16 @@ build:
 
 requirements:
   host:
-    - python >=3.10
+    - python >=3.14
     - pip
     - setuptools >=64
   run:
-    - python >=3.10
+    - python >=3.14
     - numba >=0.65
-    - numpy >=1.25
+    - numpy >=2.3.2
   run_constraints:
     - numba-cuda >=0.30
-    - pytorch >=2.6
+    - pytorch >=2.11
 
 about:
   summary: Scatter and segment reductions for graph neural networks, on the CPU and on CUDA, in pure Python

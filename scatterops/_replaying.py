@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from ._frameworks.registry import find_framework
 from ._frameworks.stand_ins import Recording
@@ -25,7 +25,6 @@ from ._primitives.backend import Array
 from .graph import Graph
 from .groups import Groups
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _DIMS, _SIZES = (int, type(Ellipsis)), (int, type(None))  # As a key, 1.0 would pass for 1.
 
 
@@ -49,7 +48,7 @@ def _gains_a_sort(graph: Graph, before: Sequence[Array], by_source: bool) -> boo
 
 
 def _plan(
-    function: Function, recording: Recording, arrays: Any, index: Any, size: Any, *rest: Any, is_edges: bool = False
+    function: Any, recording: Recording, arrays: Any, index: Any, size: Any, *rest: Any, is_edges: bool = False
 ) -> replay.Plan:
     src, other, *parts = recording.stand_ins(arrays, ends_with_edges=is_edges)
     rebuild = _KEPT.get(type(index))
@@ -63,7 +62,7 @@ def _plan(
 _KEPT: dict[type, Callable[..., Any]] = {Groups: _groups_of, Graph: _graph_of}
 
 
-def replayed(function: Function, kept: Any = Groups) -> Function:
+def replayed[Function: Callable[..., Any]](function: Function, kept: Any = Groups) -> Function:
     """For a function of `src`, `index`, `other`, `dim_size`, `dim` and literal options, that only calls primitives.
 
     `index` is an array, or of the class `kept`. Where that is `Graph`, the array is an `edge_index` and `other` is an

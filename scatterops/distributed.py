@@ -138,7 +138,7 @@ class _Shard:
 
 
 def _exchange(own: _Summary | _Refusal, group: _Group) -> list[Any]:
-    reports = [None] * dist.get_world_size(group)
+    reports: list[Any] = [None] * dist.get_world_size(group)
     with torch.inference_mode(False):  # gloo's threads may not write to inference tensors.
         dist.all_gather_object(reports, own, group)
     return reports

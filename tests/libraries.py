@@ -120,11 +120,6 @@ class Stranger:
 class DLPack(Torch):
     name = "dlpack"
 
-    def holds(self, dtype):
-        import torch
-
-        return dtype not in (E4M3, E5M2) or torch.__version__ >= "2.11"  # Older ones may not export FP8.
-
     def make(self, array):
         tensor = Torch().make(array)
         return Stranger(tensor, tensor.data_ptr())

@@ -181,10 +181,10 @@ def test_an_old_torch_is_refused_only_when_a_tensor_comes():
     pytest.importorskip("torch")
     program = """
         import numpy as np, pytest, torch
-        torch.__version__ = type(torch.__version__)("2.5.1")
+        torch.__version__ = type(torch.__version__)("2.10.0")
         import scatterops as so
         assert so.scatter_sum(np.ones(2), np.zeros(2, int)) == 2
-        with pytest.raises(ImportError, match="needs torch 2.6"):
+        with pytest.raises(ImportError, match="needs torch 2.11"):
             so.scatter_sum(torch.ones(2), torch.arange(2))
     """
     run_python(program)

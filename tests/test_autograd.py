@@ -99,7 +99,6 @@ def test_an_out_that_is_a_view_or_is_joined_twice(torch_device, reduce):
     check(function, random(6, 2, device=torch_device), random(5, 2, device=torch_device, seed=1))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="needs torch 2.10")
 def test_a_gradient_costs_no_copy_of_out():
     src, out = random(6, 64, device="cpu"), torch.zeros(50_000, 64, dtype=torch.float64)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

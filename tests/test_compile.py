@@ -240,11 +240,9 @@ def exported(model, inputs, strict, dynamic_shapes=None):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("is_kept", [False, True])
 def test_export_with_indices_as_inputs(strict, is_kept):
-    savable = everything if torch.__version__ >= "2.7" else without_fp8  # 2.6 saves no FP8 value.
-
     def function(src, *arrays):
         arguments = *arrays, arrays[-1].shape[0] - 1
-        return some(src, *kept(*arguments)) if is_kept else savable(src, *arguments)
+        return some(src, *kept(*arguments)) if is_kept else everything(src, *arguments)
 
     first, second = ((random(edges, 2), *plain(edges_of(nodes, edges), nodes)[:-1]) for nodes, edges in SIZES)
     shapes = tuple({axis: torch.export.Dim.AUTO} for axis in (0, 1, 0, 0, 0))

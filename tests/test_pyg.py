@@ -706,7 +706,6 @@ def test_a_data_parallel_replica_uses_its_own_parameters(fused):
 
 
 @pytest.mark.parametrize("name", ["gcn", "sage", "gin", "gat"])
-@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=torch.__version__ < "2.7")  # for PyG's self-loops
 def test_compile(name):
     ours, stock = twins(Two(name))
     (compiled, graphs), x, edge_index = compile_recording(ours), features(), edges()
@@ -733,11 +732,8 @@ def test_trace_and_export_hold_pygs_code_and_no_graph(name, fused):
     ours, stock = twins(Two(name))
     x, edge_index, other = features(), edges(), edges()
     assert_close(torch.jit.trace(ours, (x, edge_index), check_trace=False)(x, other), stock(x, other))
-    # torch 2.6 has no strict export of a module with hooks, but has of one whose layers are accelerated.
-    unhooked = Two(name)
-    unhooked.first, unhooked.second = ours.first, ours.second
-    for model, strict in ((ours, False), (ours if torch.__version__ >= "2.7" else unhooked, True)):
-        program = torch.export.export(model, (x, edge_index), strict=strict)
+    for strict in (False, True):
+        program = torch.export.export(ours, (x, edge_index), strict=strict)
         assert_close(program.module()(x, other), stock(x, other))
         assert "ops.scatterops" not in program.graph_module.code
     assert not fused

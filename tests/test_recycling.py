@@ -19,8 +19,8 @@ from .processes import run_python
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(
-    not RECYCLER.is_on or pages.counts_address_space() or torch.__version__ < "2.10",
-    reason="needs Linux with no limit on address space, and torch 2.10",
+    not RECYCLER.is_on or pages.counts_address_space(),
+    reason="needs Linux with no limit on address space",
 )
 
 ROWS, WIDTH = 1 << 17, 64  # 32 MiB of float32

@@ -185,7 +185,7 @@ def test_memory_does_not_grow_over_100_000_calls():
 
 
 def test_no_call_takes_a_reference_that_it_does_not_own():
-    """torch 2.6 has a getter that does. Before Python 3.12, that aborts the process once None runs out."""
+    """Some releases of torch have a getter of Dynamo's callback that does."""
     pytest.importorskip("torch")
     run_python("""
         import sys, torch, scatterops as so

@@ -11,13 +11,12 @@ permissions:
 
 jobs:
   test:
-    name: ${{ matrix.platform.name }}, Python ${{ matrix.python }}
+    name: ${{ matrix.platform.name }}
     runs-on: ${{ matrix.platform.runner }}
     timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.10", "3.13"]
         # Not here: macOS on x86-64, which torch has dropped, and Windows on aarch64.
         platform:
           - { name: Linux x86-64, runner: ubuntu-24.04 }
@@ -28,7 +27,6 @@ jobs:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
         with:
-          python-version: ${{ matrix.python }}
           activate-environment: true
       - name: Install, with torch's CPU build
         run: uv pip install --torch-backend cpu --editable ".[dev]"

@@ -11,13 +11,12 @@ import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite
 import numba
 from numba.misc.appdirs import user_cache_dir
 
-Code = TypeVar("Code")
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 # Held while a kernel is compiled or loaded. A fork waits for it, or the child would inherit it locked.
@@ -39,7 +38,7 @@ def _compiler_identity() -> str:
     return f"{digest.hexdigest()} {numba.__version__} {llvmlite.__version__}"
 
 
-def cached(kernel: Callable[..., None], signature: Any, processor: Any, build: Callable[[], Code]) -> Code:
+def cached[Code](kernel: Callable[..., None], signature: Any, processor: Any, build: Callable[[], Code]) -> Code:
     """What `build` returns, which is stored under everything that it depends on."""
     key = repr((_compiler_identity(), kernel.__module__, kernel.__name__, signature, processor)).encode()
     path = folder() / f"{kernel.__name__}-{hashlib.sha256(key).hexdigest()[:32]}"

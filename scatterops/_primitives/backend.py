@@ -32,8 +32,7 @@ class Grouping(NamedTuple):
     size: Any
 
     def stable(self) -> Grouping:
-        index, indptr, order, kind, dim, size = self  # Dynamo in torch 2.6 cannot slice a named tuple.
-        return Grouping(index, indptr, order, STABLE, dim, size) if kind == ANY_ORDER else self
+        return Grouping(*self[:3], STABLE, *self[4:]) if self.kind == ANY_ORDER else self
 
 
 class Sort(NamedTuple):
@@ -158,8 +157,7 @@ class Backend:
         )[0]
 
     def softmax(self, src: Array, grouping: Grouping, formula: str) -> Array:
-        index, indptr, order, kind, dim, size = grouping  # Dynamo of torch 2.6 cannot slice a named tuple.
-        return self.call(SOFTMAX, (src, index, indptr, order), (kind, dim, size, formula))[0]
+        return self.call(SOFTMAX, (src, *grouping[:3]), (*grouping[3:], formula))[0]
 
     def quantile(self, src: Array, grouping: Grouping, q: float) -> Array:
         index, indptr, order, kind, dim, size = grouping

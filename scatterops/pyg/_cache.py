@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from torch import Tensor
 from .._frameworks.torch import internals
 from .._frameworks.torch.tensors import KERNELS
 
-T = TypeVar("T")
 MOST_ENTRIES = 32  # A heterogeneous graph has one for each edge type.
 
 
@@ -27,7 +26,7 @@ class Derived:
     def __init__(self) -> None:
         self.results: dict[Hashable, Any] = {}
 
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+    def get[T](self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self.results:
             with KERNELS.lasting():  # What inference mode makes could not be used in training.
                 self.results[key] = build()
@@ -35,7 +34,7 @@ class Derived:
 
 
 class Unkept(Derived):
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+    def get[T](self, key: Hashable, build: Callable[[], T]) -> T:
         return build()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.fx import GraphModule
 from torch.nn import Module
@@ -10,8 +10,6 @@ from torch_geometric.nn import MessagePassing
 
 from ._hooks import GINHook, Hook, ReplicaHook, ScriptHook, begin_pass, end_pass, why_not_fused
 from ._layers import GIN, is_pygs_own, kind_of
-
-Model = TypeVar("Model", bound=Module)
 
 
 def _layers_of(model: Any) -> dict[str, Any]:
@@ -34,7 +32,7 @@ def _keep_scriptable(module: Module) -> None:
         setattr(module, name, ScriptHook(module, name))
 
 
-def accelerate(model: Model) -> Model:
+def accelerate[Model: Module](model: Model) -> Model:
     """Fuses the model's GCNConv, SAGEConv, GINConv, GraphConv, GATConv and LGConv layers, in place, and returns it.
 
     Parameters and `state_dict` are untouched. Whatever is not understood runs PyG's own code; see `report`.

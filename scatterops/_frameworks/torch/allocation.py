@@ -46,7 +46,7 @@ def _c_order(row_shape: Shape) -> Shape:
 def _may_recycle() -> bool:
     """Autograd adds in place only to a gradient whose storage nobody else holds. A profile must see each allocation."""
     is_exempt = internals.is_in_backward() or internals.is_profiling()
-    return RECYCLER.is_on and internals.TENSORS_HOLD_STORAGE_OBJECTS and not is_exempt
+    return RECYCLER.is_on and not is_exempt
 
 
 def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:

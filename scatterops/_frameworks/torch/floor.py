@@ -2,5 +2,5 @@
 
 import torch
 
-if torch.__version__ < "2.6.0.dev":
-    raise ImportError(f"scatterops needs torch 2.6 or later for tensors, but this is {torch.__version__}")
+if torch.__version__ < "2.11.0.dev":
+    raise ImportError(f"scatterops needs torch 2.11 or later for tensors, but this is {torch.__version__}")

@@ -28,11 +28,8 @@ assume = torch._check
 wrap_legacy_batch = torch._add_batch_dim
 # Inductor's allocator, which skips the dispatcher.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-# The matching getter is no option: in torch 2.6 each call takes a reference from its result, until Python aborts.
+# The matching getter is no option: in some releases each call takes a reference from its result.
 _swap_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame
-# Then one reference count says whether anything uses a storage. Two that are read in turn could both miss a user.
-TENSORS_HOLD_STORAGE_OBJECTS = torch.__version__ >= "2.10"
-_TELLS_OF_HOOKS = torch.__version__ >= "2.10"
 _LEGACY_LEVELS = 64
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -45,18 +42,6 @@ def is_transforming() -> bool:
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
     )
-
-
-def _is_exporting_before_2_7() -> bool:
-    """Only for use while compiling. A non-strict export sets the flag, and a strict one is a mode of Dynamo."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return torch.compiler._is_compiling_flag or InstructionTranslator.current_tx().export
-
-
-# Dynamo runs it, and does not read it. `assume_constant_result` would say so too, but imports Dynamo.
-_is_exporting_before_2_7._dynamo_marked_constant = True  # type: ignore[attr-defined]
-is_exporting = getattr(torch.compiler, "is_exporting", _is_exporting_before_2_7)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -108,7 +93,7 @@ def is_in_backward() -> bool:
 
 
 def may_hook_saved_tensors() -> bool:
-    return not _TELLS_OF_HOOKS or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def has_tensors(storage: torch.UntypedStorage) -> bool:

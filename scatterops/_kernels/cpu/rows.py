@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from ..control import loop, unrolled
 from ..prefetching import CACHE_LINE
@@ -11,7 +11,6 @@ from ..target import Extent, Place, Row, Tile
 from ..values import BOOL, Value, constant, minimum
 
 HOT_UNROLL = 4
-Part = TypeVar("Part")
 
 
 class HostRow(Row):
@@ -101,7 +100,7 @@ def _across_heads(place: Place, heads: int, width: int) -> Place:
     return place._replace(head=head, lane_heads=tuple(column // width - head for column in in_lanes))
 
 
-def from_both_ends(parts: list[Part], run: int) -> list[Part]:
+def from_both_ends[Part](parts: list[Part], run: int) -> list[Part]:
     if len(parts) < 2 * run:
         return parts
     return parts[:run] + parts[-run:] + from_both_ends(parts[run:-run], run)
