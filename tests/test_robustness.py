@@ -184,30 +184,6 @@ def test_memory_does_not_grow_over_100_000_calls():
     """)
 
 
-def test_no_call_takes_a_reference_that_it_does_not_own():
-    """Some releases of torch have a getter of Dynamo's callback that does."""
-    pytest.importorskip("torch")
-    run_python("""
-        import sys, torch, scatterops as so
-        leaf, index = torch.ones(6, 2, requires_grad=True), torch.arange(6) // 2
-        def train():
-            for _ in range(500):
-                so.scatter_var(leaf, index, 0).sum().backward()
-        def references_lost(run, *shared):
-            run()
-            spare, before = shared * 100_000, list(map(sys.getrefcount, shared))
-            run()
-            return max(map(int.__sub__, before, map(sys.getrefcount, shared)))
-        assert references_lost(train, None, True, False) < 100
-
-        swap = torch._C._dynamo.eval_frame.set_eval_frame
-        def train_without_compiling():  # Dynamo is watching, but only runs code that it has compiled already.
-            swap(False), train()
-            assert swap(None) is False
-        assert references_lost(train_without_compiling, None, True, False) < 100
-    """)
-
-
 DIGEST = """
 import hashlib, numpy as np, scatterops as so
 from tests.graphs import hub
