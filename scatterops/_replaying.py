@@ -1,4 +1,4 @@
-"""Replays a whole call on the CPU: its checks, its views of the arrays and its launches.
+"""Replays a whole call: its checks, its views of the arrays and its launches.
 
 The ordinary code runs once on stand-ins for the arrays. Each check that it passes becomes a guard of the plan, and a
 call that fails one goes the ordinary way, which raises the error. In short, a plan reads:
@@ -18,9 +18,7 @@ from typing import Any, cast
 
 from ._frameworks.registry import find_framework
 from ._frameworks.stand_ins import Recording
-from ._kernels.buffers import HOST
-from ._kernels.cpu import replay
-from ._kernels.cpu.device import HostDevice
+from ._kernels import replay
 from ._primitives.backend import Array
 from .graph import Graph
 from .groups import Groups
@@ -82,16 +80,24 @@ def replayed[Function: Callable[..., Any]](function: Function, kept: Any = Group
         if is_edges := is_on_graph and not is_kept and index is not None:
             layouts[-3] = len(layouts[-3])  # Only the rank of its row counts, so that any E shares a plan.
         plans = replay.plans_for(function, differentiate, size is None, dim, *options, *layouts)
-        device = HostDevice(HOST, framework.allocate)
-        device.held += arrays
-        for plan in plans:
-            if (results := plan(device, arrays, numbers, index, size)) is not None:
-                return results
+        device = framework.open(src, layouts[0])
+        try:
+            device.held += arrays
+            for plan in plans:
+                if (results := plan(device, arrays, numbers, index, size)) is not None:
+                    return results
+            is_capturing = device.is_capturing()  # Then no sort is kept.
+        finally:
+            device.close()
+        if is_capturing:
+            return function(src, index, other, size, dim, *options)
         if is_on_graph and is_kept and _gains_a_sort(index, arrays[2:], by_source=framework.needs_gradient(src)):
             return call(src, index, other, size, dim, *options)  # So even its first call finds a plan.
         results = function(src, index, other, size, dim, *options)
         given = arrays, index, size, dim, *options
-        plans.note_miss(lambda: _plan(function, Recording(framework, differentiate), *given, is_edges=is_edges), arrays)
+        plans.note_miss(
+            lambda: _plan(function, Recording(framework, device, differentiate), *given, is_edges=is_edges), arrays
+        )
         return results
 
     return cast(Function, call)

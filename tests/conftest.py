@@ -4,8 +4,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from scatterops._kernels import cache
-from scatterops._kernels.cpu import ascent, launching, replay
+from scatterops._kernels import cache, replay
+from scatterops._kernels.cpu import ascent, launching
 from scatterops._kernels.cpu import device as host
 
 from .libraries import LIBRARIES, require

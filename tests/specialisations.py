@@ -6,8 +6,8 @@ import numpy as np
 
 import scatterops as so
 from scatterops._frameworks.numpy import NumPy
+from scatterops._kernels import replay
 from scatterops._kernels.arguments import pack
-from scatterops._kernels.cpu import replay
 from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE, ZEN3, ZEN4, ZEN5
 
 from .libraries import BFLOAT16, E4M3

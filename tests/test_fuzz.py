@@ -150,7 +150,7 @@ def test_statistics(library, kind, seed):
     check_statistic(library, kind, seed)
 
 
-@pytest.mark.parametrize("name", ["numpy", "torch"])
+@pytest.mark.parametrize("name", ["numpy", "torch", "numba", "torch_cuda", "cupy"])
 @given(KINDS, SEEDS)
 def test_replayed_calls(name, kind, seed):
     """The second call of a kind is planned, and the third replayed."""
@@ -196,7 +196,7 @@ def test_message_passing(library, kind, seed):
     check_message_passing(library, kind, seed)
 
 
-@pytest.mark.parametrize("name", ["numpy", "torch"])
+@pytest.mark.parametrize("name", ["numpy", "torch", "numba", "torch_cuda", "cupy"])
 @given(KINDS, SEEDS)
 def test_replayed_message_passing(name, kind, seed):
     """The second call is planned."""

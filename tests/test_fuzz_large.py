@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scatterops as so
-from scatterops._kernels.cpu import bundles, device, dots, launching, locality, panels, replay, riding, threads
+from scatterops._kernels import replay
+from scatterops._kernels.cpu import bundles, device, dots, launching, locality, panels, riding, threads
 
 from . import reference
 from .drawing import FLOATS, SEEDS, Source

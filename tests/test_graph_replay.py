@@ -7,7 +7,7 @@ import pytest
 
 import scatterops as so
 from scatterops import _passing
-from scatterops._kernels.cpu import replay
+from scatterops._kernels import replay
 from scatterops._kernels.cpu.locality import LARGE
 from scatterops._kernels.device import Device
 

@@ -8,7 +8,8 @@ import pytest
 import scatterops as so
 from scatterops._frameworks import Framework
 from scatterops._frameworks.numpy import NumPy
-from scatterops._kernels.cpu import replay, tiling
+from scatterops._kernels import replay
+from scatterops._kernels.cpu import tiling
 from scatterops._kernels.cpu.locality import LARGE
 from scatterops._kernels.unknowns import Script
 

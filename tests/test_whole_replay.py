@@ -283,7 +283,7 @@ def test_calls_of_any_size_can_be_planned(monkeypatch, tune, tuning):
             if kind != OFFSETS or kind in options:
                 call = (
                     function.__wrapped__,
-                    Recording(NUMPY, None),
+                    Recording(NUMPY, NUMPY.open(None, HOST), None),
                     (*arrays, index),
                     index,
                     size,

@@ -11,8 +11,9 @@ import numpy as np
 
 from .._kernels import indexing
 from .._kernels.buffers import HOST, Buffer, Shape
-from .._kernels.cpu.replay import ReplayingDevice
+from .._kernels.cpu.planning import ReplayingDevice
 from .._kernels.device import Device
+from .._kernels.replay import Replaying
 from .._primitives.backend import Array, Backend
 from .registry import framework_of
 from .running import run
@@ -21,7 +22,8 @@ from .running import run
 # gradients. Any `out` comes first, and the function is then also given an array in the same memory to write to.
 Differentiate = Callable[..., list[Array]]
 # The layouts of a call's arrays, the length and the address of each in turn, and the way to any gradients.
-# A layout is None, or four entries: the type, the shape of a row, the steps and a flag.
+# The layouts follow the device's ordinal and what else a plan depends on. Each is None, or four entries: the type, the
+# shape of a row, the steps and a flag.
 Sketch = tuple[list[Any], list[int], Differentiate | None]
 
 
@@ -76,14 +78,14 @@ class Framework(Backend):
         return self
 
     def sketch(self, arrays: Sequence[Array], has_out: bool) -> Sketch | None:
-        """For a call that can be replayed: each array is None or plainly in the CPU's memory, and nothing traces it.
+        """For a call that can be replayed: each array is None or plainly in one device's memory, and nothing traces it.
 
         With an `out` they must be contiguous, since only NumPy can tell whether strided arrays overlap.
         """
         return None
 
-    def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
-        """For plans: what makes a CPU array, its arguments, and its address as code."""
+    def allocator(self, shape: Shape, format: str, ordinal: int) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
+        """For plans: what makes an array, its arguments, and its address as code."""
         raise NotImplementedError
 
     def view_for_other(self, array: Array, name: str) -> Buffer:
@@ -93,10 +95,10 @@ class Framework(Backend):
     def will_write(self, array: Array) -> None:
         """Raises if the array cannot be an output."""
 
-    def open(self, array: Array, ordinal: int) -> Device:
+    def open(self, array: Array, ordinal: int) -> Replaying:
         if ordinal == HOST:
             return ReplayingDevice(HOST, self.allocate)
-        device = cuda_module("device").CudaDevice(
+        device = cuda_module("planning").ReplayingDevice(
             ordinal, self.allocate, self.stream_of(array), self.reproducible, self.pools_captures
         )
         self.share(array, device)

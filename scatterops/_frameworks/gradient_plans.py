@@ -1,13 +1,11 @@
-"""Replays a whole backward pass on the CPU: its rule, its views of the arrays and its launches."""
+"""Replays a whole backward pass: its rule, its views of the arrays and its launches."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._kernels.buffers import HOST
-from .._kernels.cpu import replay
-from .._kernels.cpu.device import HostDevice
+from .._kernels import replay
 from .._primitives.backend import Array
 from .._primitives.derivatives import Rule
 from .._primitives.primitive import Spec
@@ -27,9 +25,7 @@ class Recorded(NamedTuple):
         return self.rule(backend, self.specs, saved[: self.inputs], self.options, saved[self.inputs :])
 
 
-def _plan(framework: Framework, call: Recorded, arrays: Sequence[Array], needs: Sequence[bool]) -> replay.Plan:
-    recording = Recording(framework, None)
-
+def _plan(recording: Recording, call: Recorded, arrays: Sequence[Array], needs: Sequence[bool]) -> replay.Plan:
     def unknown(name: str, values: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(
             recording.script.unknown(f"{name}[{number}]", value) if type(value) is int else value
@@ -61,10 +57,13 @@ def replayed_gradients(
     for option in options:
         kind.append(None if type(option) is int else option)
     plans = replay.plans_for(rule.backward, needs, *kind)
-    device = HostDevice(HOST, framework.allocate)
-    device.held += arrays
-    for plan in plans:
-        if (gradients := plan(device, arrays, numbers, specs, options)) is not None:
-            return gradients
-    plans.note_miss(lambda: _plan(framework, call, arrays, needs), arrays)
+    device = framework.open(gradient, kind[0])
+    try:
+        device.held += arrays
+        for plan in plans:
+            if (gradients := plan(device, arrays, numbers, specs, options)) is not None:
+                return gradients
+    finally:
+        device.close()
+    plans.note_miss(lambda: _plan(Recording(framework, device, None), call, arrays, needs), arrays)
     return None

@@ -90,7 +90,7 @@ class NumPy(Framework):
     def sketch(self, arrays: Sequence[Array], has_out: bool) -> Sketch | None:
         if is_compiling():
             return None
-        layouts: list[Any] = []
+        layouts: list[Any] = [HOST]
         numbers: list[int] = []
         for array in arrays:
             if array is None:
@@ -110,7 +110,7 @@ class NumPy(Framework):
         array = _empty(shape, dtype_named(format))
         return Buffer(array.ctypes.data, shape, None, format, HOST, array)
 
-    def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
+    def allocator(self, shape: Shape, format: str, ordinal: int) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
         return _empty, (shape, dtype_named(format)), "ctypes.data"
 
     def call(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._kernels.buffers import Buffer, Shape
-from .._kernels.cpu.replay import Planner
+from .._kernels.replay import Replaying
 from .._primitives.backend import Array, Backend, possible
 from .._primitives.derivatives import rule_for
 from .._primitives.primitive import Primitive
@@ -46,7 +46,7 @@ class StandIns(Framework):
     def view(self, array: Array) -> Buffer:
         return array.buffer
 
-    def open(self, array: Array, ordinal: int) -> Planner:
+    def open(self, array: Array, ordinal: int) -> Any:
         return array.recording.planner
 
     def deliver(self, buffer: Buffer) -> Array:
@@ -69,14 +69,14 @@ class Recording(Backend):
 
     runs_at_once = True
 
-    def __init__(self, framework: Framework, differentiate: Differentiate | None) -> None:
-        self.framework, self.planner, self.differentiate = framework, Planner(self._allocate), differentiate
+    def __init__(self, framework: Framework, device: Replaying, differentiate: Differentiate | None) -> None:
+        self.framework, self.planner, self.differentiate = framework, device.planner(self._allocate), differentiate
         self.script, self.differentiates = self.planner.script, self.differentiate is not None
         self.allocated: list[str] = []
 
     def _allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         planner = self.planner
-        function, arguments, address = self.framework.allocator(shape, format)
+        function, arguments, address = self.framework.allocator(shape, format, ordinal)
         spelled = (repr(part) if isinstance(part, tuple) else planner.constant(part) for part in arguments)
         name = planner.new_name(f"{planner.constant(function)}({', '.join(spelled)})")
         self.script.add(f"device.held.append({name})")

@@ -44,6 +44,7 @@ class Device(abc.ABC):
 
     checks_before_writing = False  # A gather then reads its index twice, which costs narrow rows up to 1.8 times.
     selection = Selection  # of a short group's quantile
+    end: int | None = None  # of the index, once a plan has read it
 
     def __init__(self, ordinal: int, allocate: Allocate) -> None:
         self.ordinal = ordinal
@@ -82,6 +83,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def largest(self, index: Buffer) -> int:
         """The largest entry of an index that is not empty. This waits for the device."""
+
+    @abc.abstractmethod
+    def word_at(self, address: int) -> int:
+        """64 bits, unsigned. This waits for the device."""
 
     @abc.abstractmethod
     def to_host(self, buffer: Buffer) -> np.ndarray:
@@ -194,6 +199,10 @@ class Device(abc.ABC):
     def scratch(self, size: int) -> int:
         """The address of `size` bytes."""
         return self.empty((size,), "uint8").address
+
+    def release(self) -> None:
+        """Frees the scratch of a plan's kernels."""
+        self.held = []
 
     def aligned_scratch(self, size: int) -> int:
         """The same, from the start of a cache line."""

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._kernels.buffers import Shape
+from ..._kernels.buffers import HOST, Shape
 from ..._primitives.backend import Array, Backend
 from ..base import Sketch
 from ..registry import FRAMEWORKS
 from . import floor, internals, portable  # noqa: F401
-from .allocation import host_allocator
+from .allocation import cuda_allocator, host_allocator
 from .autograd import differentiate
 from .backends import DISPATCHED, EAGER
 from .tensors import DTYPES, Tensors
@@ -42,14 +42,17 @@ class Torch(Tensors):
     def sketch(self, arrays: Sequence[Array], has_out: bool) -> Sketch | None:
         if torch.compiler.is_compiling() or internals.is_transforming() or internals.is_dynamo_watching():
             return None
-        layouts: list[Any] = []
+        ordinal = arrays[0].get_device()
+        if ordinal != HOST and portable.IS_ROCM:
+            return None
+        layouts: list[Any] = [HOST] if ordinal == HOST else [ordinal, self.reproducible]
         numbers: list[int] = []
         needs_graph = False
         for array in arrays:
             if array is None:
                 layouts.append(None)
                 continue
-            if not internals.holds_its_values_on_cpu(array):
+            if not internals.holds_its_values_on(array, ordinal):
                 return None
             dtype, shape, address = array.dtype, (*array.shape,), array.data_ptr()
             steps = None if array.is_contiguous() else array.stride()
@@ -65,7 +68,9 @@ class Torch(Tensors):
             return None
         return layouts, numbers, EAGER.run_into if has_out else differentiate
 
-    def allocator(self, shape: Shape, format: str) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
+    def allocator(self, shape: Shape, format: str, ordinal: int) -> tuple[Callable[..., Array], tuple[Any, ...], str]:
+        if ordinal != HOST:
+            return cuda_allocator(DTYPES[format], ordinal), (shape,), "data_ptr()"
         return *host_allocator(shape, DTYPES[format]), "data_ptr()"
 
     def address_of(self, array: Array) -> int:

@@ -1,4 +1,4 @@
-"""New CPU tensors: cheap when they are small, and with few page faults when they are large."""
+"""New tensors: cheap when they are small, and on the CPU with few page faults when they are large."""
 
 from __future__ import annotations
 
@@ -60,6 +60,11 @@ def host_tensor(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
             return internals.empty_on_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
         RECYCLER.make_room()
     return _on_huge_pages(shape, strides, dtype)
+
+
+@functools.cache
+def cuda_allocator(dtype: torch.dtype, ordinal: int) -> Callable[[Shape], torch.Tensor]:
+    return functools.partial(torch.empty, dtype=dtype, device=torch.device("cuda", ordinal))
 
 
 def host_allocator(shape: Shape, dtype: torch.dtype) -> tuple[Callable[..., torch.Tensor], tuple[Any, ...]]:

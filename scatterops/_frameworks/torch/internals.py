@@ -49,11 +49,18 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor)
 
 
-def holds_its_values_on_cpu(tensor: torch.Tensor) -> bool:
+def holds_its_values_on(tensor: torch.Tensor, ordinal: int) -> bool:
     """Like `is_plain`, with nothing left to apply to them."""
-    if not (type(tensor) in _PLAIN_TYPES and tensor.is_cpu and torch._C._has_storage(tensor)):
+    if not (type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor)):
+        return False
+    if not (tensor.is_cpu if ordinal < 0 else tensor.is_cuda and tensor.get_device() == ordinal):
         return False
     return not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
+
+
+def current_stream(ordinal: int) -> int:
+    """The public way makes a `Stream`, which takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(ordinal)
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:

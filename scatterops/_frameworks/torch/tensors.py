@@ -17,7 +17,7 @@ from ..compiling import traceable
 from ..dlpack import DLPackArray
 from ..registry import framework_of
 from . import internals
-from .allocation import host_tensor
+from .allocation import cuda_allocator, host_tensor
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
 FORMATS = {dtype: name for name, dtype in DTYPES.items()}
@@ -94,10 +94,8 @@ class Tensors(Framework, TorchCalculus):
         return self.view(array)
 
     def allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
-        if ordinal == HOST:
-            tensor = host_tensor(shape, DTYPES[format])
-        else:
-            tensor = torch.empty(size=shape, dtype=DTYPES[format], device=torch.device("cuda", ordinal))
+        dtype = DTYPES[format]
+        tensor = host_tensor(shape, dtype) if ordinal == HOST else cuda_allocator(dtype, ordinal)(shape)
         return Buffer(tensor.data_ptr(), shape, None, format, ordinal, tensor)
 
     def address_of(self, array: Array) -> int:
@@ -110,7 +108,7 @@ class Tensors(Framework, TorchCalculus):
         return array.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def stream_of(self, array: Array) -> int:
-        return torch.cuda.current_stream(array.get_device()).cuda_stream
+        return internals.current_stream(array.get_device())
 
     def will_write(self, array: Array) -> None:
         """Autograd must learn of the write, in case it saved the tensor."""

@@ -44,7 +44,6 @@ def job_header(claims: int) -> tuple[int, int, int]:
 
 class Launcher(Device):
     free = room = 0  # what is left of the last small block of scratch
-    end: int | None = None  # of the index, once a plan has read it
     judged: tuple[Any, bool] = None, False  # what `ascends` found in this call, and of which index
 
     def thread_count(self) -> int:
@@ -89,7 +88,6 @@ class Launcher(Device):
         return address
 
     def release(self) -> None:
-        """Frees the scratch of a plan's finished kernels."""
         self.held, self.room = [], 0
 
     def is_present(self, address: int) -> int:

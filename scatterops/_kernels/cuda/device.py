@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
+import operator
+import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,9 +39,15 @@ NARROW = 8
 
 class _Parameters(threading.local):
     def __init__(self) -> None:
-        self.words: Any = (ctypes.c_int64 * MOST_WORDS)()
+        self.words = (ctypes.c_int64 * MOST_WORDS)()
         first = ctypes.addressof(self.words)
         self.pointers = (ctypes.c_int64 * MOST_WORDS)(*range(first, first + 8 * MOST_WORDS, 8))
+        self.address = ctypes.addressof(self.pointers)
+
+
+@functools.cache
+def _writer(words: int) -> Callable[..., None]:
+    return struct.Struct(f"{words}q").pack_into
 
 
 _parameters = _Parameters()
@@ -90,11 +99,14 @@ class CudaDevice(Device):
             return
         words = [self.gpu.record_address]
         function = self.gpu.function(kernel, pack(arguments, words), len(words))
-        _parameters.words[: len(words)] = words
-        pointers = ctypes.addressof(_parameters.pointers)
-        checked(
-            driver.cuLaunchKernel(function, min(blocks, MOST_BLOCKS), 1, 1, threads, 1, 1, 0, self.stream, pointers, 0)
-        )
+        self.start(function, min(blocks, MOST_BLOCKS), threads, words)
+
+    def start(self, function: Any, blocks: int, threads: int, words: Sequence[int]) -> None:
+        _writer(len(words))(_parameters.words, 0, *words)
+        checked(driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, self.stream, _parameters.address, 0))
+
+    def clear(self, address: int, size: int) -> None:
+        checked(driver.cuMemsetD8Async(address, 0, size, self.stream))
 
     def launch(self, kernel: Kernel, items: int, *arguments: Any) -> None:
         self._launch(kernel, -(-items // BLOCK), BLOCK, arguments)
@@ -106,16 +118,15 @@ class CudaDevice(Device):
         return tile.team
 
     def is_aligned(self, buffer: Buffer) -> bool:
-        return math.gcd(buffer.address, *(buffer.steps or ())) % ITEM_SIZE[buffer.format] == 0
+        return _alignment(ITEM_SIZE[buffer.format], buffer.address, *(buffer.steps or ())) == ITEM_SIZE[buffer.format]
 
     def tile(self, extent: Extent, tables: Sequence[Table], work: str, cost: int, most_lanes: int = 16) -> Tile:
         lanes = math.gcd(extent.width, WIDEST_ACCESS // ITEM_SIZE[tables[0].format], most_lanes, 16 if cost == 1 else 8)
         for table in tables:
-            alignment = math.gcd(
-                WIDEST_ACCESS, table.address, table.row_stride, table.batch_stride * (extent.batches > 1)
-            )
-            if table.per == FEATURE and alignment < WIDEST_ACCESS:
-                lanes = min(lanes, alignment // ITEM_SIZE[table.format])
+            if table.per == FEATURE:
+                strides = table.row_stride, table.batch_stride if extent.batches > 1 else 0
+                if (alignment := _alignment(WIDEST_ACCESS, table.address, *strides)) < WIDEST_ACCESS:
+                    lanes = min(lanes, alignment // ITEM_SIZE[table.format])
         return Tile(lanes, int(extent.heads == 1), 0, _team(extent.width // lanes))
 
     def _reduction_tile(self, reduction: Reduction, extent: Extent, most_lanes: int = 16) -> Tile:
@@ -152,7 +163,7 @@ class CudaDevice(Device):
 
     def _zeros(self, extent: Extent, format: str) -> Table:
         buffer = self.empty((extent.batches, extent.groups, extent.width), format)
-        checked(driver.cuMemsetD8Async(buffer.address, 0, buffer.size * ITEM_SIZE[format], self.stream))
+        self.clear(buffer.address, buffer.size * ITEM_SIZE[format])
         return self.table(buffer, 1, 2)
 
     def reduce_unsorted(
@@ -194,7 +205,9 @@ class CudaDevice(Device):
         self.launch(sorting.find_offsets, max(edges * check, groups + 1), keys, offsets, edges, groups, check)
 
     def sort(self, keys: Table, offsets: Table, order: Table, edges: int, groups: int, check: bool) -> None:
-        passes, runs = -(-max(groups.bit_length(), 1) // sorting.DIGIT_BITS), -(-edges // sorting.RUN)
+        passes, runs = 1, -(-edges // sorting.RUN)
+        while groups >= sorting.DIGITS**passes:
+            passes += 1
         starts, totals = self.column(sorting.DIGITS * runs, order.format), self.column(sorting.DIGITS, order.format)
         key_copies = [self.column(edges, position_format(groups)) for _ in range(min(passes, 2))]
         orders = [order, self.column(edges * (passes > 1), order.format)]
@@ -202,18 +215,21 @@ class CudaDevice(Device):
         for number in range(passes if edges else 0):
             step = sorting.Pass(keys, edges, groups, number * sorting.DIGIT_BITS, runs, starts, totals)
             keys, moved = key_copies[number % 2], orders[(passes - 1 - number) % 2]
-            self.launch(sorting.count_digits, runs * WARP, step, check and number == 0)
-            self.launch(sorting.scan_digits, sorting.DIGITS * WARP, step)
-            self.launch(sorting.move_by_digit, runs * WARP, step, previous, keys, moved)
+            self.launch_teams(sorting.count_digits, runs, step, check and number == 0)
+            self.launch_teams(sorting.scan_digits, sorting.DIGITS, step)
+            self.launch_teams(sorting.move_by_digit, runs, step, previous, keys, moved)
             previous = moved
         self.find_offsets(keys, offsets, edges, groups, check=False)
 
     def largest(self, index: Buffer) -> int:
         ranked = self.empty((1,), U64)
-        checked(driver.cuMemsetD8Async(ranked.address, 0, 8, self.stream))
+        self.clear(ranked.address, 8)
         keys = self.table(index, 0, len(index.shape))
         self.launch(sorting.find_largest, -(-index.size // 16), keys, index.size, self.table(ranked))
-        return int(self.to_host(ranked)[0]) - rank_of_zero(index.format)
+        return self.word_at(ranked.address) - rank_of_zero(index.format)
+
+    def word_at(self, address: int) -> int:
+        return int(self.to_host(Buffer(address, (), None, U64, self.ordinal, None)))
 
     def to_host(self, buffer: Buffer) -> np.ndarray:
         bits = np.empty(buffer.shape, buffer.stored_type)
@@ -230,5 +246,10 @@ class CudaDevice(Device):
             checked(driver.cuStreamSynchronize(self.stream))
 
 
+def _alignment(most: int, *numbers: int) -> int:
+    """The greatest power of two that divides all. It asks for their low bits alone, so a plan serves other numbers."""
+    return math.gcd(most, *(number & (most - 1) for number in numbers))
+
+
 def _team(vectors: int) -> int:
-    return min(WARP, 1 << (max(vectors, 1) - 1).bit_length())
+    return 1 << operator.index(min(max(vectors, 1), WARP) - 1).bit_length()

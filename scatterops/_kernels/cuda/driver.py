@@ -97,7 +97,7 @@ class Gpu:
     def function(self, kernel: Kernel, signature: Any, words: int) -> Any:
         function = self.functions.get((kernel, signature))
         if function is None:
-            with cache.compiling, _outside_capture():
+            with cache.compiling, self.current(), _outside_capture():
                 processor = compiler.plan_for(self.capability, driver_version())
                 build = lambda: compiler.build(kernel, signature, words, processor[0])  # noqa: E731
                 name, image = cache.cached(kernel, signature, processor, build)

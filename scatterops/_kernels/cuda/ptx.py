@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..values import BITS, F32, F64, I32, I64, U32, Value, as_value, builder, call, ir_type, vector
+from ..values import BITS, F32, F64, I32, I64, U32, Value, as_value, builder, call, ir_type, select, vector
 
 WARP = 32
 ALL_LANES = 0xFFFFFFFF
@@ -69,9 +69,14 @@ def combine_lanes(value: Value, operation: Callable[[Value, Value], Value], lane
     return value
 
 
-def peers(value: Value) -> Value:
-    """The mask of the lanes that hold the same int32."""
-    return instruction("match.any.sync.b32 $0, $1, -1;", [U32], value, effects=True)[0]
+def peers(value: Value, bits: int) -> Value:
+    """The mask of the lanes whose int32 has the same low bits. A vote on each beats `match` where most lanes differ."""
+    text, mask = "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }", as_value(ALL_LANES, U32)
+    for bit in range(bits):
+        own = value & 1 << bit
+        (ones,) = instruction(text, [U32], own, effects=True)
+        mask &= select(own != 0, ones, ~ones)
+    return mask
 
 
 def count_bits(mask: Value) -> Value:
@@ -129,6 +134,10 @@ class Shared:
 
     def __setitem__(self, position: Any, value: Any) -> None:
         builder().store(as_value(value, self.kind).node, self._pointer(position))
+
+    def increment(self, position: Any) -> None:
+        """Atomically."""
+        builder().atomic_rmw("add", self._pointer(position), as_value(1, self.kind).node, "monotonic")
 
 
 def as_lanes(words: list[Value], kind: str) -> Value:

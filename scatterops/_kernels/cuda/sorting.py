@@ -5,21 +5,24 @@ It never waits for the device, and it is the same for every array library.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import operator
 from typing import Any, NamedTuple
 
-from ..control import Variable, loop, search, when
+from ..control import Variable, loop, search, share, when
 from ..faults import check_key
 from ..indexing import check_index, rank_of_zero
 from ..tables import Table
-from ..values import I32, I64, U32, U64, Value, as_value, maximum, minimum, select
+from ..values import BITS, I32, I64, U32, U64, Value, as_value, maximum, minimum, select
 from . import ptx
 from .ptx import WARP
-from .target import WARPS, gpu
+from .target import TEAM_BLOCK, gpu
 
 DIGIT_BITS = 8
-DIGITS = 1 << DIGIT_BITS
-RUN = 1024  # keys for one warp
+DIGITS = 1 << DIGIT_BITS  # A block has a thread for each.
+KEYS_IN_A_THREAD = 16
+RUN = KEYS_IN_A_THREAD * TEAM_BLOCK  # keys for one block
+WARPS = TEAM_BLOCK // WARP
 
 
 class Pass(NamedTuple):
@@ -31,81 +34,127 @@ class Pass(NamedTuple):
     starts: Table  # for each digit and run: how many keys, and later how many in the earlier runs
     totals: Table  # for each digit
 
-    def key_at(self, position: Value, check: bool = False) -> Value:
+    def positions(self, run: Value) -> list[Value]:
+        """This thread's. A warp has consecutive ones, and the last run's may lie past the edges."""
+        first = run * RUN + (ptx.warp_in_block() * (KEYS_IN_A_THREAD * WARP) + ptx.lane())
+        return [first + turn * WARP for turn in range(KEYS_IN_A_THREAD)]
+
+    def read(self, table: Table, positions: list[Value]) -> list[Value]:
+        return [table[minimum(position, self.edges - 1)] for position in positions]
+
+    def group_of(self, key: Value) -> Value:
         """An edge with no group sorts last."""
-        key = check_key(self.keys, position, self.groups) if check else self.keys[position]
         return minimum(key.view(U64), self.groups).view(I64)
 
-
-def _rank_run(step: Pass, run: Value, cursors: ptx.Shared, check: bool) -> Iterator[tuple[Value, Value, Value]]:
-    """Yields each position with its key and its digit's cursor, which it advances. Equal digits keep their order."""
-    for first in loop(run * RUN, minimum((run + 1) * RUN, step.edges), WARP):
-        position = first + ptx.lane()
-        is_present = position < step.edges
-        key = step.key_at(minimum(position, step.edges - 1), check)
-        digit = (key >> step.shift).to(I32) & (DIGITS - 1)
-        peers = ptx.peers(select(is_present, digit, -1))
-        before = ptx.count_bits(peers & ((as_value(1, U32) << ptx.lane()) - 1))
-        ptx.sync_warp()
-        cursor = cursors[digit]
-        ptx.sync_warp()
-        with when(is_present):
-            with when(before == 0):
-                cursors[digit] = cursor + ptx.count_bits(peers)
-            yield position, key, cursor + before
-    ptx.sync_warp()
+    def digit_of(self, group: Value) -> Value:
+        return (group >> self.shift.to(group.kind)).to(I32) & (DIGITS - 1)
 
 
-def _cursors(step: Pass) -> ptx.Shared:
-    return ptx.Shared(step.starts.format, WARPS * DIGITS, ptx.warp_in_block() * DIGITS)
-
-
-def _sum_before(value: Value, running: Variable) -> Value:
-    """An exclusive scan over the warp, which continues from `running` and adds to it."""
-    inclusive = value
+def _sum_before(value: Value) -> Value:
+    """An exclusive scan over the block."""
+    inclusive, totals = value, ptx.Shared(value.kind, WARPS)
     for step in range(5):
         inclusive += select(ptx.lane() >= 1 << step, ptx.shuffle("up", inclusive, 1 << step), 0)
-    before = running.get() + inclusive - value
-    running.add(ptx.shuffle("idx", inclusive, WARP - 1))
-    return before
+    with when(ptx.lane() == WARP - 1):
+        totals[ptx.warp_in_block()] = inclusive
+    ptx.sync_block()
+    for warp in range(WARPS - 1):
+        inclusive += select(ptx.warp_in_block() > warp, totals[warp], 0)
+    ptx.sync_block()
+    return inclusive - value
 
 
 def count_digits(step: Pass, check: bool) -> None:
-    counts = _cursors(step)
-    for run in gpu().each_by_warp(step.runs):
-        for digit in loop(ptx.lane(), DIGITS, WARP):
-            counts[digit] = 0
-        for _ in _rank_run(step, run, counts, check):
-            pass
-        for digit in loop(ptx.lane(), DIGITS, WARP):
-            step.starts[digit * step.runs + run] = counts[digit]
+    counts = ptx.Shared(I32, DIGITS)
+    for run, team in gpu().each_by_team(step.runs):
+        positions = step.positions(run)
+        keys = step.read(step.keys, positions)
+        counts[team.rank] = 0
+        ptx.sync_block()
+        for position, key in zip(positions, keys, strict=True):
+            with when(position < step.edges):
+                counts.increment(step.digit_of(step.group_of(key)))
+        ptx.sync_block()
+        step.starts[team.rank * step.runs + run] = counts[team.rank]
+        if check:
+            with when(~functools.reduce(operator.and_, (key.below(step.groups) for key in keys)), likely=False):
+                for position in loop(positions[0], minimum(positions[-1] + 1, step.edges), WARP):
+                    check_key(step.keys, position, step.groups)
 
 
 def scan_digits(step: Pass) -> None:
-    for digit in gpu().each_by_warp(DIGITS):
-        running = Variable(as_value(0, step.starts.format))
-        for first in loop(0, step.runs, WARP):
-            run, count = first + ptx.lane(), Variable(as_value(0, running.kind))
-            with when(run < step.runs):
-                count.set(step.starts[digit * step.runs + run])
-            before = _sum_before(count.get(), running)
-            with when(run < step.runs):
-                step.starts[digit * step.runs + run] = before
-        with when(ptx.lane() == 0):
-            step.totals[digit] = running.get()
+    for digit, team in gpu().each_by_team(DIGITS):
+        starts, own = step.starts.from_row(digit * step.runs), share(step.runs, team.rank, as_value(team.size))
+        total = Variable(0)
+        for run in loop(*own):
+            total.add(starts[run])
+        total.set(_sum_before(total.get()))
+        for run in loop(*own):
+            count, starts[run] = starts[run], total.get()
+            total.add(count)
+        with when(team.rank == team.size - 1):
+            step.totals[digit] = total.get()
+
+
+def _rank_in_warp(digit: Value, counts: ptx.Shared) -> Value:
+    """How many of the warp's earlier keys have this digit. `counts` has them for its earlier turns."""
+    peers, cursor = ptx.peers(digit, DIGIT_BITS), ptx.warp_in_block() * DIGITS + digit
+    before, earlier = ptx.count_bits(peers & ((as_value(1, U32) << ptx.lane()) - 1)), counts[cursor]
+    ptx.sync_warp()
+    with when(before == 0):
+        counts[cursor] = earlier + ptx.count_bits(peers)
+    ptx.sync_warp()
+    return earlier + before
+
+
+def _slots_in_run(digits: list[Value], own_digit: Value) -> tuple[list[Value], Value]:
+    """Where a stable sort of the block's keys puts each, and the first of this thread's digit."""
+    counts = ptx.Shared(I32, WARPS * DIGITS)
+    for warp in range(WARPS):
+        counts[warp * DIGITS + own_digit] = 0
+    ptx.sync_block()
+    ranks = [_rank_in_warp(digit, counts) for digit in digits]
+    ptx.sync_block()
+    in_warps = [counts[warp * DIGITS + own_digit] for warp in range(WARPS)]
+    first = cursor = _sum_before(functools.reduce(operator.add, in_warps))
+    for warp, count in enumerate(in_warps):
+        counts[warp * DIGITS + own_digit] = cursor
+        cursor += count
+    ptx.sync_block()
+    return [
+        counts[ptx.warp_in_block() * DIGITS + digit] + rank for digit, rank in zip(digits, ranks, strict=True)
+    ], first
+
+
+def _exchange(values: list[Value], slots: list[Value], memory: ptx.Shared) -> list[Value]:
+    """Puts each value in its slot, and gives every `TEAM_BLOCK`th one from this thread's rank on."""
+    for value, slot in zip(values, slots, strict=True):
+        memory[slot] = value
+    ptx.sync_block()
+    found = [memory[ptx.special("tid.x") + first] for first in range(0, RUN, TEAM_BLOCK)]
+    ptx.sync_block()
+    return found
 
 
 def move_by_digit(step: Pass, order: Table | None, new_keys: Table, new_order: Table) -> None:
-    cursors = _cursors(step)
-    for run in gpu().each_by_warp(step.runs):
-        running = Variable(as_value(0, cursors.kind))
-        for first in loop(0, DIGITS, WARP):
-            digit = first + ptx.lane()
-            lower_digits = _sum_before(step.totals[digit].to(cursors.kind), running)
-            cursors[digit] = lower_digits + step.starts[digit * step.runs + run]
-        for position, key, slot in _rank_run(step, run, cursors, check=False):
-            new_keys[slot] = key
-            new_order[slot] = position if order is None else order[position]
+    """Each run is sorted in shared memory first, so that neighbouring threads write to neighbouring places."""
+    memory = ptx.Shared(max(new_keys.format, new_order.format, key=BITS.__getitem__), RUN)
+    shifts = ptx.Shared(new_order.format, DIGITS)  # from a slot in the run to one in the output
+    for run, team in gpu().each_by_team(step.runs):
+        positions = step.positions(run)
+        keys = [
+            select(position < step.edges, step.group_of(key).to(new_keys.format), -1)
+            for position, key in zip(positions, step.read(step.keys, positions), strict=True)
+        ]
+        start = _sum_before(step.totals[team.rank].to(shifts.kind)) + step.starts[team.rank * step.runs + run]
+        slots, first = _slots_in_run([*map(step.digit_of, keys)], team.rank)
+        shifts[team.rank] = start - first
+        keys = _exchange(keys, slots, memory)
+        edges = _exchange(positions if order is None else step.read(order, positions), slots, memory)
+        for slot, key, edge in zip(range(0, RUN, TEAM_BLOCK), keys, edges, strict=True):
+            with when(team.rank + slot < step.edges - run * RUN):
+                place = shifts[step.digit_of(key)] + team.rank + slot
+                new_keys[place], new_order[place] = key, edge
 
 
 def find_offsets(keys: Table, offsets: Table, edges: Value, groups: Value, check: bool) -> None:

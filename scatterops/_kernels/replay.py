@@ -1,11 +1,12 @@
 """A small call costs mostly Python. So a kind of call that repeats is planned once, for any lengths, and replayed.
 
 Planning runs the ordinary code on `Unknown` lengths and addresses. A plan is the function that this writes down.
-`ReplayingDevice` plans one primitive. `_replaying` plans a whole call where it can, and falls back on this.
+`Replaying` plans one primitive. `_replaying` plans a whole call where it can, and falls back on this.
 """
 
 from __future__ import annotations
 
+import abc
 import functools
 import itertools
 import math
@@ -13,30 +14,22 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..buffers import HOST, Buffer, Shape
-from ..device import Allocate, Device, Operation
-from ..faults import raise_fault
-from ..tables import Table
-from ..target import Extent
-from ..unknowns import NeedsValues, Script
-from . import threads
-from .compiler import Compiled
-from .device import HostDevice
-from .launching import CLAIMS_FOR_A_THREAD, WORTH_THREADS, job_header, job_layout
+from .buffers import Buffer, Shape
+from .device import Allocate, Device, Operation
+from .unknowns import NeedsValues, Script
 
 MOST_PLANS = 12  # for one kind of call. Only a plan that depends on an exact length needs more.
 PLANS_AT_ONCE, SECONDS_FOR_A_PLAN = 256, 0.03  # Making one takes about a millisecond.
 Plan = Callable[..., Any]  # It gives None, before it has any effect, for a call that it does not fit.
 
 
-class Planner(HostDevice):
+class Planner(Device):
     """Writes down what a call would allocate and launch. Each buffer's `owner` is its name in the script."""
 
-    def __init__(self, allocate: Allocate | None = None) -> None:
-        super().__init__(HOST, allocate or self._allocate)
+    def __init__(self, ordinal: int, allocate: Allocate | None) -> None:
+        Device.__init__(self, ordinal, allocate or self._allocate)
         self.script, self.numbers = Script(), itertools.count(1)
-        self.constants: dict[str, Any] = {"raise_fault": raise_fault, "threads": threads}
-        self.originals: dict[str, Table] = {}  # by the name of a copy's address
+        self.constants: dict[str, Any] = {}
 
     def constant(self, value: Any) -> str:
         name = f"c{len(self.constants)}"
@@ -54,53 +47,21 @@ class Planner(HostDevice):
 
     def _allocate(self, shape: Shape, format: str, ordinal: int) -> Buffer:
         name = self.new_name(f"device.empty({shape!r}, {format!r})")
-        return Buffer(self.address_from(f"{name}.address"), shape, None, format, HOST, name)
+        return Buffer(self.address_from(f"{name}.address"), shape, None, format, ordinal, name)
 
     empty = Device.empty  # Its lengths are unknown.
 
     def scratch(self, size: int) -> int:
         return self.address_from(self.new_name(f"device.scratch({size!r})"))
 
-    def is_present(self, address: int) -> Any:
-        return self.script.unknown(f"device.is_present({address!r})", 0, is_late=True)
-
     def word_at(self, address: int) -> Any:
         return self.script.unknown(f"device.word_at({address!r})", 0, is_late=True)
-
-    def copy_checked(self, ends: list[Table], copies: list[Table], edges: int, sizes: list[int]) -> None:
-        self.originals |= {repr(copy.address): end for copy, end in zip(copies, ends, strict=True)}
-        super().copy_checked(ends, copies, edges, sizes)
-
-    def finds_ascending(self, keys: Table, extent: Extent, reducer: str) -> bool:
-        """A guard runs before the plan has made any copy, so it asks the original."""
-        return super().finds_ascending(self.originals.get(repr(keys.address), keys), extent, reducer)
-
-    def ascends(self, *index: Any) -> bool:  # type: ignore[override]
-        assert not index[0].is_late
-        answer = HostDevice(HOST, self.allocate).ascends(*(getattr(part, "value", part) for part in index))
-        return self.script.guard(f"device.ascends{index!r}", answer)
-
-    def thread_count(self) -> Any:
-        return self.script.unknown("threads.thread_count()", super().thread_count())
-
-    def start(self, kernel: Compiled, items: int, words: Sequence[int]) -> None:
-        """Writes out what the launcher does. With cold caches, each Python function that a call enters costs 5 us."""
-        count = self.thread_count() if items >= WORTH_THREADS else 1
-        job_type, write, compiled = map(self.constant, (*job_layout(len(words)), kernel))
-        arguments = ", ".join(map(repr, (*job_header(count * CLAIMS_FOR_A_THREAD if count > 1 else 1), *words)))
-        self.script.add(f"job = {job_type}(); {write}(job, {arguments})")
-        if count > 1:
-            self.script.add(f"threads.run({compiled}, job, {count!r}, device.held)")
-            self.script.add(f"if job[0]: device.start({compiled}, 0, {tuple(words)!r})")
-        else:
-            self.script.add(f"{self.constant(kernel.call)}(job)")
-            self.script.add("if job[0]: raise_fault(job)")
 
     def stand_in(self, buffer: Buffer, name: str, lengths: Sequence[str], address: str) -> Buffer:
         """`lengths` and `address` say where a plan finds its first lengths and its address."""
         first: Any = [*map(self.script.unknown, lengths, buffer.shape)]
         start: Any = self.script.unknown(address, buffer.address)
-        return Buffer(start, (*first, *buffer.shape[len(first) :]), buffer.steps, buffer.format, HOST, name)
+        return Buffer(start, (*first, *buffer.shape[len(first) :]), buffer.steps, buffer.format, self.ordinal, name)
 
     def plan(
         self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any], out: Buffer | None
@@ -144,11 +105,16 @@ def plans_for(*kind: Any) -> Plans:
     return Plans()
 
 
-class ReplayingDevice(HostDevice):
+class Replaying(Device):
+    variant: Any = None  # what its plans depend on, beside the call
+
+    @abc.abstractmethod
+    def planner(self, allocate: Allocate | None = None) -> Planner: ...
+
     def perform(
         self, operation: Operation, buffers: Sequence[Buffer | None], options: Sequence[Any], out: Buffer | None = None
     ) -> list[Buffer]:
-        kind = [operation.name, *options]
+        kind = [operation.name, *options, self.variant]
         for number in operation.lengths:
             kind[number + 1] = None
         for buffer in buffers if out is None else (*buffers, out):
@@ -161,5 +127,5 @@ class ReplayingDevice(HostDevice):
             outs = plan(self, buffers, options, out)
             if outs is not None:
                 return outs
-        plans.note_miss(lambda: Planner().plan(operation, buffers, options, out), buffers)
+        plans.note_miss(lambda: self.planner().plan(operation, buffers, options, out), buffers)
         return super().perform(operation, buffers, options, out)
