@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .target import target
+from .target import round_to_bfloat16, target
 from .values import BITS, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Value, clamp, concatenate, minimum, select
 
 FP8_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
@@ -18,13 +18,6 @@ class Format(NamedTuple):
     stored: str
     decode: Callable[[Value], Value]
     encode: Callable[[Value], Value]
-
-
-def _to_bfloat16(value: Value) -> Value:
-    """In the low half of 32 bits."""
-    single = value.to(F32)
-    bits = single.view(U32)
-    return select(single.is_nan(), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
 
 
 def round_to_small_float(value: Value, exponent_bits: int, fraction_bits: int, overflow: int) -> Value:
@@ -63,7 +56,9 @@ def _native(kind: str) -> Format:
 FORMATS = {
     **{kind: _native(kind) for kind in (F32, F64, *INTEGERS)},
     "bool": Format(U8, lambda bits: (bits != 0).to(U8), lambda value: (value != 0).to(U8)),
-    "bfloat16": Format(U16, lambda bits: (bits.to(U32) << 16).view(F32), lambda value: _to_bfloat16(value).to(U16)),
+    "bfloat16": Format(
+        U16, lambda bits: target().from_bfloat16(bits), lambda value: target().to_bfloat16(value.to(F32))
+    ),
     "float16": Format(U16, lambda bits: target().from_half(bits), lambda value: target().to_half(value.to(F32))),
     "float8_e4m3fn": Format(U8, _from_e4m3, _to_fp8("float8_e4m3fn", 4)),
     "float8_e5m2": Format(U8, lambda bits: target().from_half(bits.to(U16) << 8), _to_fp8("float8_e5m2", 5)),
@@ -82,7 +77,7 @@ def decode_pairs(name: str, bits: Value) -> Value:
 def encode_pairs(name: str, value: Value) -> Value:
     if name != "bfloat16":
         return FORMATS[name].encode(value).interleaved()
-    evens, odds = map(_to_bfloat16, value.halves())
+    evens, odds = map(round_to_bfloat16, value.halves())
     return (evens | odds << 16).view(U16)
 
 

@@ -8,14 +8,17 @@ on the input alone.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .control import Variable, Variables, repeat, search, when
 from .indexing import Span, check_offsets
+from .reducers import REDUCERS, State
 from .reductions import Reduction, States
 from .tables import Table
-from .target import Extent, Tile, target
-from .values import Value, clamp
+from .target import Extent, Place, Tile, target
+from .values import Value, clamp, minimum
 
 FAN_IN = 32  # partial states that one step of the tree merges
 
@@ -48,6 +51,24 @@ def find_cuts(offsets: Table, chunks: Chunks, extent: Extent, check: bool) -> No
         chunks.cuts[chunk] = search(extent.groups, lambda group: offsets[group + 1] + group < items)  # noqa: B023
 
 
+def _merge_in_turn(
+    reduction: Reduction, chunks: Chunks, place: Place, first: Value, stop: Value, length_from: Callable[[Value], Value]
+) -> State:
+    """The tails of the chunks from `first` on, each of which stands for a run of that length."""
+    state, next_chunk = Variables(reduction.identity(place.lanes)), Variable(first)
+    for _ in repeat(lambda: next_chunk.get() < stop):
+        tails: list[tuple[Value, State]] = []
+        for _ in range(target().tails_in_flight if REDUCERS[reduction.reducer].cost <= 2 else 1):
+            chunk = next_chunk.get()
+            row = chunks.tail(place.batch, minimum(chunk, stop - 1) if tails else chunk)
+            tails.append((chunk < stop, chunks.carries.load(reduction, place, row)))
+            next_chunk.add(length_from(chunk))
+        for is_wanted, tail in tails:
+            with when(is_wanted):
+                state.set(reduction.merge(state.get(), tail))
+    return state.get()
+
+
 def merge_tails(reduction: Reduction, chunks: Chunks, extent: Extent, tile: Tile, stride: Value) -> None:
     """One level of a tree over a hub's partial states: an aligned run inside one group is merged into its first."""
     span = stride * FAN_IN
@@ -55,12 +76,8 @@ def merge_tails(reduction: Reduction, chunks: Chunks, extent: Extent, tile: Tile
         first = run * span
         with when(chunks.cuts[first + 1] == chunks.cuts[first + span]):
             for place in row.places():
-                state, chunk = Variables(reduction.identity(tile.lanes)), Variable(first)
-                for _ in repeat(lambda: chunk.get() < first + span):  # noqa: B023
-                    tail = chunks.carries.load(reduction, place, chunks.tail(row.batch, chunk.get()))
-                    state.set(reduction.merge(state.get(), tail))
-                    chunk.add(stride)
-                chunks.carries.store(place, chunks.tail(row.batch, first), state.get())
+                state = _merge_in_turn(reduction, chunks, place, first, first + span, lambda _: stride)
+                chunks.carries.store(place, chunks.tail(row.batch, first), state)
 
 
 def finish_split_groups(
@@ -72,14 +89,11 @@ def finish_split_groups(
         with when((group < chunks.cuts[chunk + 1]) & (offsets[group] < position)):
             first = clamp((offsets[group] - offsets[0] + group) // chunks.length, 0, chunk)
             for place in row.places():
-                state, earlier = Variables(reduction.identity(tile.lanes)), Variable(first)
-                for _ in repeat(lambda: earlier.get() < chunk):  # noqa: B023
-                    tail = chunks.carries.load(reduction, place, chunks.tail(row.batch, earlier.get()))
-                    state.set(reduction.merge(state.get(), tail))
-                    earlier.add(_merged_run(earlier.get(), chunk, merged_span))
+                length_from = functools.partial(_merged_run, stop=chunk, merged_span=merged_span)
+                state = _merge_in_turn(reduction, chunks, place, first, chunk, length_from)
                 head = chunks.carries.load(reduction, place, chunks.head(row.batch, chunk))
                 count = offsets[group + 1] - offsets[group]
-                reduction.finish(reduction.merge(state.get(), head), place, group, count, extent.edges)
+                reduction.finish(reduction.merge(state, head), place, group, count, extent.edges)
 
 
 def _merged_run(first: Value, stop: Value, merged_span: Any) -> Value:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from .values import I32, Value, active_builder, as_value, lane_numbers, select
+from .values import F32, I32, U16, U32, Value, active_builder, as_value, lane_numbers, select
 
 
 class Extent(NamedTuple):
@@ -103,11 +103,19 @@ class Team:
         return value
 
 
+def round_to_bfloat16(value: Value) -> Value:
+    """In the low half of 32 bits."""
+    single = value.to(F32)
+    bits = single.view(U32)
+    return select(single.is_nan(), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+
 class Target(abc.ABC):
     prefetches: bool  # A GPU hides latency behind other warps instead.
     overruns_rows = False  # Its own prefetcher runs past the end of a scattered row that is read in order.
     follows_edges = False  # Its own prefetcher is late with tables that have a few bytes an edge.
     fetches_far = False  # It takes scattered rows into L1, from far ahead.
+    tails_in_flight = 1  # partial states that a thread loads before it merges one
     run_length: int  # consecutive elements worth giving to one thread
 
     @abc.abstractmethod
@@ -145,6 +153,12 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def report(self, fault: Any, position: Any, value: Any, limit: Any) -> None:
         """Records bad input for `faults.raise_fault`. The first report is kept."""
+
+    def from_bfloat16(self, bits: Value) -> Value:
+        return (bits.to(U32) << 16).view(F32)
+
+    def to_bfloat16(self, value: Value) -> Value:
+        return round_to_bfloat16(value).to(U16)
 
     @abc.abstractmethod
     def from_half(self, bits: Value) -> Value: ...

@@ -162,6 +162,10 @@ def constant(number: float, kind: str, lanes: int = 1) -> Value:
     return Value(scalar if lanes == 1 else ir_type(kind, lanes)([scalar] * lanes), kind)
 
 
+def undefined(kind: str, lanes: int = 1) -> Value:
+    return Value(ir_type(kind, lanes)(ir.Undefined), kind)
+
+
 def as_value(number: Any, kind: str = I64) -> Value:
     return number.to(kind) if isinstance(number, Value) else constant(number, kind)
 

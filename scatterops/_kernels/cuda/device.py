@@ -28,7 +28,7 @@ from ..values import F32, I64, U64, is_float
 from . import atomics, sorting
 from .driver import DEFAULT_STREAM, checked, gpu_at, is_capturing, order_streams, record_event
 from .ptx import WARP
-from .segments import LONGEST_CHUNK, reduce_segments
+from .segments import LARGEST_STATE, LONGEST_CHUNK, reduce_segments
 from .target import BLOCK, TEAM_BLOCK, WIDEST_ACCESS
 
 MOST_BLOCKS = 1 << 16  # beyond this, threads take several items
@@ -131,7 +131,8 @@ class CudaDevice(Device):
 
     def _reduction_tile(self, reduction: Reduction, extent: Extent, most_lanes: int = 16) -> Tile:
         tables = [*reduction.message.tables, *reduction.outputs]
-        most_lanes = min(most_lanes, 64 // ITEM_SIZE[reduction.message.work])
+        lane_bytes = max(reduction.state_bytes(Extent(1, 1, 1, 1, 1), Tile(lanes=1)), 1)
+        most_lanes = min(most_lanes, LARGEST_STATE // lane_bytes)
         return self.tile(extent, tables, reduction.message.work, REDUCERS[reduction.reducer].cost, most_lanes)
 
     def reduce(self, reduction: Reduction, segments: Segments, extent: Extent, check: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..values import BITS, F32, F64, I32, I64, U32, Value, as_value, builder, call, ir_type, select, vector
+from ..values import BITS, F32, F64, I32, I64, U32, Value, as_value, builder, call, ir_type, select
 
 WARP = 32
 ALL_LANES = 0xFFFFFFFF
@@ -52,7 +52,7 @@ def sync_block() -> None:
 
 
 def shuffle(mode: str, value: Value, distance: int, members: Any = ALL_LANES) -> Value:
-    """`mode` is "up", "bfly" or "idx". A lane with no partner keeps its own value."""
+    """`mode` is "up", "down", "bfly" or "idx". A lane with no partner keeps its own value."""
     text = f"shfl.sync.{mode}.b32 $0, $1, {distance}, {0 if mode == 'up' else WARP - 1}, $2;"
 
     def move(word: Value) -> Value:
@@ -138,11 +138,3 @@ class Shared:
     def increment(self, position: Any) -> None:
         """Atomically."""
         builder().atomic_rmw("add", self._pointer(position), as_value(1, self.kind).node, "monotonic")
-
-
-def as_lanes(words: list[Value], kind: str) -> Value:
-    return vector([lane for word in _paired(words, kind) for lane in word.view(kind).scalars()])
-
-
-def _paired(words: list[Value], kind: str) -> list[Value]:
-    return words if BITS[kind] <= 32 else [vector(words[first : first + 2]) for first in range(0, len(words), 2)]

@@ -8,21 +8,25 @@ that span teams are joined by a segmented scan of shuffles, and those that span 
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from ..control import Variable, Variables, branch, loop, repeat, search, when
 from ..formats import FORMATS
 from ..merge_path import Chunks
 from ..messages import Edge
 from ..reducers import State
 from ..reductions import Reduction, Segments
-from ..tables import FEATURE, GROUP, ROW
+from ..tables import FEATURE, GROUP, ROW, Table
 from ..target import Extent, Place, Tile
-from ..values import I32, I64, Value, clamp, constant, maximum, minimum, select
+from ..values import BITS, I32, I64, U32, Value, clamp, constant, maximum, minimum, select, undefined, vector
 from . import ptx
 from .ptx import WARP
-from .target import WARPS, gpu, place_of, split
+from .target import BLOCK, WARPS, gpu, place_of, split
 
 LONGEST_CHUNK = 256
 LOADS_IN_FLIGHT = 4
+LARGEST_STATE = 64  # bytes in a thread. With the widest chunk, a block then has 45 of its 48 KB of shared memory.
 
 
 def _warp_array(kind: str) -> ptx.Shared:
@@ -68,15 +72,55 @@ class _Chunk:
         group = search(self.groups, lambda group: self.starts[group + 1] + group < items)
         return group, clamp(items - group, 0, self.edges)
 
-    def edge_at(self, position: Value, group: Value | None = None) -> Edge:
-        return Edge(
-            self.ids[position].to(I64) if self.ids else self.first_position + position,
-            None if group is None else self.first_group + group,
-            self.sources[position].to(I64) if self.sources else None,
-        )
+    def edges_from(self, first: Value, count: int) -> list[Callable[[], Edge]]:
+        """Each may be asked for only if it is in the chunk. None is negative, and saying so shortens an address."""
+        in_order = self.first_position + first.to(U32)
+
+        def read(copy: ptx.Shared, ahead: int) -> Value:
+            return copy[first + ahead].view(f"u{copy.kind}").to(I64)
+
+        def edge_at(ahead: int) -> Edge:
+            edge = read(self.ids, ahead) if self.ids else in_order + ahead
+            return Edge(edge, None, read(self.sources, ahead) if self.sources else None)
+
+        return [functools.partial(edge_at, ahead) for ahead in range(count)]
 
     def count(self, group: Value) -> Value:
         return (self.starts[group + 1] - self.starts[group]).to(I64)
+
+
+class _Heads:
+    """A state for each thread, in shared memory. It is written once, so registers would be wasted on it."""
+
+    def __init__(self, first: State) -> None:
+        self.like, thread = first, ptx.special("tid.x")
+        self.fields = [ptx.Shared(field.kind, BLOCK * field.lanes, thread) for field in first]
+        self.set(first)
+
+    def set(self, state: State) -> None:
+        for memory, field in zip(self.fields, state, strict=True):
+            for lane, scalar in enumerate(field.scalars()):
+                memory[lane * BLOCK] = scalar
+
+    def get(self) -> State:
+        pairs = zip(self.fields, self.like, strict=True)
+        return tuple(vector([memory[lane * BLOCK] for lane in range(like.lanes)]) for memory, like in pairs)
+
+
+class _InFlight:
+    """A load that may be skipped. Short lanes stay packed in words, or each would take a register."""
+
+    def __init__(self, table: Table, place: Place) -> None:
+        self.table, self.place, self.stored = table, place, FORMATS[table.format].stored
+        lanes = place.lanes if table.per == FEATURE else 1
+        words = lanes * BITS[self.stored] // 32
+        self.bits = Variable(undefined(U32, words) if 0 < words < lanes else undefined(self.stored, lanes))
+
+    def start(self, edge: Edge) -> None:
+        self.bits.set(self.table.fetch(self.place, edge.row_of(self.table)).view(self.bits.kind))
+
+    def get(self) -> Value:
+        return self.bits.get().view(self.stored)
 
 
 class _Walk:
@@ -85,16 +129,18 @@ class _Walk:
     def __init__(self, reduction: Reduction, chunk: _Chunk, place: Place, extent: Extent, first: Value, last: Value):
         self.reduction, self.chunk, self.place, self.extent = reduction, chunk, place, extent
         self.first, self.last = first, last
-        self.state, self.head = (Variables(reduction.identity(place.lanes)) for _ in range(2))
+        self.state, self.head = Variables(reduction.identity(place.lanes)), _Heads(reduction.identity(place.lanes))
         self.group = Variable(first)
         self.group_end = Variable(self._end_of(first))
 
     def _end_of(self, group: Value) -> Value:
         return select(group < self.last, self.chunk.starts[minimum(group + 1, self.last)], 2**31 - 1)
 
+    def _row_of(self, group: Value) -> Value:
+        return self.chunk.first_group + group.to(U32)
+
     def finish(self, state: State, group: Value) -> None:
-        row = self.chunk.first_group + group
-        self.reduction.finish(state, self.place, row, self.chunk.count(group), self.extent.edges)
+        self.reduction.finish(state, self.place, self._row_of(group), self.chunk.count(group), self.extent.edges)
 
     def close_groups_before(self, position: Value) -> None:
         for _ in repeat(lambda: self.group_end.get() <= position):
@@ -107,32 +153,25 @@ class _Walk:
             self.group.add(1)
             self.group_end.set(self._end_of(self.group.get()))
 
-    def _fetch(self, position: Value, end: Value) -> list[Variable | None]:
-        tables = self.reduction.message.tables
-        fetched = [
-            None
-            if copy or table.role == GROUP
-            else Variable(constant(0, FORMATS[table.format].stored, self.place.lanes if table.per == FEATURE else 1))
-            for table, copy in zip(tables, self.chunk.scalars, strict=True)
-        ]
-        with when(position < end):
-            edge = self.chunk.edge_at(position)
-            for table, bits in zip(tables, fetched, strict=True):
-                if bits:
-                    bits.set(table.fetch(self.place, edge.row_of(table)))
-        return fetched
+    def _fetch(self, is_present: Value, edge_at: Callable[[], Edge]) -> list[_InFlight | None]:
+        tables = zip(self.reduction.message.tables, self.chunk.scalars, strict=True)
+        loads = [None if copy or table.role == GROUP else _InFlight(table, self.place) for table, copy in tables]
+        with when(is_present):
+            edge = edge_at()
+            for load in filter(None, loads):
+                load.start(edge)
+        return loads
 
     def run(self, begin: Value, end: Value) -> None:
         for first in loop(begin, end, LOADS_IN_FLIGHT, I32):
-            in_flight = [(first + ahead, self._fetch(first + ahead, end)) for ahead in range(LOADS_IN_FLIGHT)]
-            for position, fetched in in_flight:
-                with when(position < end):
+            edges = self.chunk.edges_from(first, LOADS_IN_FLIGHT)
+            in_flight = [self._fetch(first + ahead < end, edge_at) for ahead, edge_at in enumerate(edges)]
+            for ahead, (edge_at, loads) in enumerate(zip(edges, in_flight, strict=True)):
+                with when((position := first + ahead) < end):
                     self.close_groups_before(position)
-                    bits = [
-                        copy[position] if copy else loaded and loaded.get()
-                        for copy, loaded in zip(self.chunk.scalars, fetched, strict=True)
-                    ]
-                    edge = self.chunk.edge_at(position, self.group.get())
+                    pairs = zip(self.chunk.scalars, loads, strict=True)
+                    bits = [copy[position] if copy else load and load.get() for copy, load in pairs]
+                    edge = edge_at()._replace(group=self._row_of(self.group.get()))
                     self.state.set(self.reduction.step(self.state.get(), self.place, edge, bits))
         self.close_groups_before(self.chunk.edges)
 
@@ -158,10 +197,14 @@ def reduce_segments(reduction: Reduction, segments: Segments, chunks: Chunks, ex
         chunk = _Chunk(reduction, segments, chunks, extent, number, batch)
 
         slot = strip * tile.team + rank
-        head, vector = (0, slot) if tile.heads == 1 else divmod(slot, vectors)
-        place, is_active = place_of(batch, head, vector, extent, tile), slot < extent.heads * vectors
+        head, number_in_head = (0, slot) if tile.heads == 1 else divmod(slot, vectors)
+        place, is_active = place_of(batch, head, number_in_head, extent, tile), slot < extent.heads * vectors
         share = chunks.length.to(I32) // teams
-        (first, begin), (last, end) = chunk.cut(team * share), chunk.cut((team + 1) * share)
+        first, begin = chunk.cut(team * share) if teams > 1 else (constant(0, I32), constant(0, I32))
+        last, end = (
+            select(team == teams - 1, whole, ptx.shuffle("down", own, tile.team % WARP))
+            for own, whole in ((first, chunk.groups), (begin, chunk.edges))
+        )
         walk = _Walk(reduction, chunk, place, extent, first, maximum(first, last))
         with when(is_active):
             walk.run(begin, end)

@@ -34,13 +34,13 @@ class Pass(NamedTuple):
     starts: Table  # for each digit and run: how many keys, and later how many in the earlier runs
     totals: Table  # for each digit
 
-    def positions(self, run: Value) -> list[Value]:
-        """This thread's. A warp has consecutive ones, and the last run's may lie past the edges."""
-        first = run * RUN + (ptx.warp_in_block() * (KEYS_IN_A_THREAD * WARP) + ptx.lane())
-        return [first + turn * WARP for turn in range(KEYS_IN_A_THREAD)]
+    def length_of(self, run: Value) -> Value:
+        return minimum(self.edges - run * RUN, RUN).to(I32)
 
-    def read(self, table: Table, positions: list[Value]) -> list[Value]:
-        return [table[minimum(position, self.edges - 1)] for position in positions]
+    def read(self, table: Table, run: Value) -> list[Value]:
+        """At this thread's places. Those past the end of the last run repeat its last entry."""
+        table, last = table.from_row(run * RUN), self.length_of(run) - 1
+        return [table[minimum(place, last).to(U32).to(I64)] for place in _places()]
 
     def group_of(self, key: Value) -> Value:
         """An edge with no group sorts last."""
@@ -48,6 +48,12 @@ class Pass(NamedTuple):
 
     def digit_of(self, group: Value) -> Value:
         return (group >> self.shift.to(group.kind)).to(I32) & (DIGITS - 1)
+
+
+def _places() -> list[Value]:
+    """This thread's in a run. A warp has consecutive ones."""
+    first = ptx.warp_in_block() * (KEYS_IN_A_THREAD * WARP) + ptx.lane()
+    return [first + turn * WARP for turn in range(KEYS_IN_A_THREAD)]
 
 
 def _sum_before(value: Value) -> Value:
@@ -67,19 +73,18 @@ def _sum_before(value: Value) -> Value:
 def count_digits(step: Pass, check: bool) -> None:
     counts = ptx.Shared(I32, DIGITS)
     for run, team in gpu().each_by_team(step.runs):
-        positions = step.positions(run)
-        keys = step.read(step.keys, positions)
+        keys, length = step.read(step.keys, run), step.length_of(run)
         counts[team.rank] = 0
         ptx.sync_block()
-        for position, key in zip(positions, keys, strict=True):
-            with when(position < step.edges):
+        for place, key in zip(_places(), keys, strict=True):
+            with when(place < length):
                 counts.increment(step.digit_of(step.group_of(key)))
         ptx.sync_block()
         step.starts[team.rank * step.runs + run] = counts[team.rank]
         if check:
             with when(~functools.reduce(operator.and_, (key.below(step.groups) for key in keys)), likely=False):
-                for position in loop(positions[0], minimum(positions[-1] + 1, step.edges), WARP):
-                    check_key(step.keys, position, step.groups)
+                for place in loop(_places()[0], minimum(_places()[-1] + 1, length), WARP):
+                    check_key(step.keys, run * RUN + place, step.groups)
 
 
 def scan_digits(step: Pass) -> None:
@@ -141,20 +146,24 @@ def move_by_digit(step: Pass, order: Table | None, new_keys: Table, new_order: T
     memory = ptx.Shared(max(new_keys.format, new_order.format, key=BITS.__getitem__), RUN)
     shifts = ptx.Shared(new_order.format, DIGITS)  # from a slot in the run to one in the output
     for run, team in gpu().each_by_team(step.runs):
-        positions = step.positions(run)
+        length = step.length_of(run)
         keys = [
-            select(position < step.edges, step.group_of(key).to(new_keys.format), -1)
-            for position, key in zip(positions, step.read(step.keys, positions), strict=True)
+            select(place < length, step.group_of(key).to(new_keys.format), -1)
+            for place, key in zip(_places(), step.read(step.keys, run), strict=True)
         ]
         start = _sum_before(step.totals[team.rank].to(shifts.kind)) + step.starts[team.rank * step.runs + run]
         slots, first = _slots_in_run([*map(step.digit_of, keys)], team.rank)
         shifts[team.rank] = start - first
-        keys = _exchange(keys, slots, memory)
-        edges = _exchange(positions if order is None else step.read(order, positions), slots, memory)
-        for slot, key, edge in zip(range(0, RUN, TEAM_BLOCK), keys, edges, strict=True):
-            with when(team.rank + slot < step.edges - run * RUN):
-                place = shifts[step.digit_of(key)] + team.rank + slot
-                new_keys[place], new_order[place] = key, edge
+        sorted_slots = [ptx.special("tid.x") + first for first in range(0, RUN, TEAM_BLOCK)]
+        destinations = []
+        for slot, key in zip(sorted_slots, _exchange(keys, slots, memory), strict=True):
+            destinations.append(shifts[step.digit_of(key)] + slot)
+            with when(slot < length):
+                new_keys[destinations[-1].to(I64)] = key
+        edges = [run * RUN + place for place in _places()] if order is None else step.read(order, run)
+        for slot, destination, edge in zip(sorted_slots, destinations, _exchange(edges, slots, memory), strict=True):
+            with when(slot < length):
+                new_order[destination.to(I64)] = edge
 
 
 def find_offsets(keys: Table, offsets: Table, edges: Value, groups: Value, check: bool) -> None:

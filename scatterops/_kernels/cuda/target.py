@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -78,6 +79,7 @@ class BlockTeam(Team):
 class CudaTarget(Target):
     prefetches = False
     run_length = 1
+    tails_in_flight = 8
 
     def __init__(self, fault_record: Value, capability: tuple[int, int]) -> None:
         self.fault_record = fault_record
@@ -90,7 +92,7 @@ class CudaTarget(Target):
             return Value(builder().load(ptx.global_pointer(address, whole), align=size), whole).view(kind)
         piece = min(size, WIDEST_ACCESS)
         words = [word for first in range(0, size, piece) for word in ptx.load_words(address + first, piece // 4)]
-        return ptx.as_lanes(words, kind)
+        return vector(words).view(kind)
 
     def store(self, address: Value, value: Value) -> None:
         size = value.lanes * BITS[value.kind] // 8
@@ -137,6 +139,19 @@ class CudaTarget(Target):
                 self.store(self.fault_record + 8 * number, as_value(word))
             ptx.instruction("membar.sys;", [], effects=True)
             self.store(self.fault_record, as_value(fault))
+
+    def from_bfloat16(self, bits: Value) -> Value:
+        if bits.lanes == 1:
+            return super().from_bfloat16(bits)
+        return vector([half.view(F32) for pair in bits.view(U32).scalars() for half in (pair << 16, pair & 0xFFFF0000)])
+
+    def to_bfloat16(self, value: Value) -> Value:
+        if self.capability < (8, 0):
+            return super().to_bfloat16(value)
+        if value.lanes == 1:
+            return ptx.instruction("cvt.rn.bf16.f32 $0, $1;", [U16], value)[0]
+        pairs = itertools.batched(value.scalars(), 2)
+        return vector([ptx.instruction("cvt.rn.bf16x2.f32 $0, $2, $1;", [U32], *pair)[0] for pair in pairs]).view(U16)
 
     def from_half(self, bits: Value) -> Value:
         return bits.map(lambda half: ptx.instruction("cvt.f32.f16 $0, $1;", [F32], half)[0])
