@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import locality, panels
+from scatterops._kernels.cpu import locality, panels, riding
 from scatterops._kernels.cpu.tuning import DEFAULT, SKYLAKE
 
 from .graphs import GRAPHS, with_sources
@@ -63,8 +63,9 @@ def test_panels_give_the_bits_of_whole_rows(assert_same_bits, graph, is_sorted, 
 
 @pytest.mark.parametrize("shape", [(130,), (2, 70)])
 @pytest.mark.parametrize(("reduce", "panelled_calls"), [("sum", 2), ("mean", 2), ("max", 1)])
-def test_panels_give_the_gradients_of_whole_rows(assert_same_bits, reduce, panelled_calls, shape):
+def test_panels_give_the_gradients_of_whole_rows(assert_same_bits, monkeypatch, reduce, panelled_calls, shape):
     torch = pytest.importorskip("torch")
+    monkeypatch.setattr(riding, "is_worthwhile", lambda *_: False)  # One pass for both gradients takes no panels.
     graph = so.Graph(torch.from_numpy(np.random.default_rng(0).integers(0, SOURCES, (2, EDGES))), SOURCES)
     arrays = numbers(SOURCES, *shape), numbers(EDGES, *shape[:-1])
     x, weight = (torch.from_numpy(array).requires_grad_() for array in arrays)
