@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import scatterops as so
-from scatterops._kernels.cpu import reordering, riding, threads
+from scatterops._kernels.cpu import panels, reordering, riding, threads
 from scatterops._kernels.cpu.device import HostDevice
 
 from .graphs import GRAPHS, with_sources
@@ -131,6 +131,14 @@ def test_narrow_rows_and_whole_rows_of_weights_take_two_passes(rides, row, weigh
     for graph in (ends_of(), so.Graph(ends_of(), (SOURCES, TARGETS))):
         assert_as_if_alone(graph, *inputs(row, weight_row, dtype))
     assert not rides
+
+
+@pytest.mark.parametrize(("reads", "is_fused"), [(panels.MANY_READS - 1, True), (panels.MANY_READS, False)])
+def test_a_dense_graph_keeps_its_panels(monkeypatch, rides, reads, is_fused):
+    monkeypatch.setattr(panels, "are_worthwhile", lambda *_: True)
+    edges = reads * TARGETS
+    assert_as_if_alone(so.Graph(ends_of(edges=edges), (SOURCES, TARGETS)), *inputs((64,), edges=edges))
+    assert bool(rides) == is_fused
 
 
 @pytest.mark.parametrize("transposed", [0, 2])

@@ -44,7 +44,8 @@ import numpy as np
 import scatterops as so
 graph = so.Graph(np.stack([np.arange(10_000) % 100] * 2), 100)
 for x in (np.ones(100, np.float32), np.ones(100)):
-    so.propagate(x, graph)  # The compiler needs more.
+    for _ in range(2):
+        so.propagate(x, graph)  # Numba's compiler needs more, and so does Python's, for a plan.
     threading.stack_size(max(52 << 10, os.sysconf("SC_THREAD_STACK_MIN")))  # Python refuses less.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         assert (pool.submit(so.propagate, x, graph).result() == 100).all()

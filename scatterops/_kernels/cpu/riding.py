@@ -14,7 +14,7 @@ from ..prefetching import Prefetch
 from ..reductions import Reduction, Segments
 from ..tables import Table
 from ..target import FIRST_COLUMN, Extent, Tile
-from . import ragged, reordering, strips
+from . import panels, ragged, reordering, strips
 from .rows import HostRow
 from .tuning import BEYOND_CACHE, Tuning
 
@@ -49,8 +49,10 @@ def scatters_beyond_cache(reduction: Reduction, segments: Segments, extent: Exte
 
 
 def is_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nodes: int, tuning: Tuning) -> bool:
-    """Only the plain loop over whole rows takes a rider."""
+    """Only the plain loop over whole rows takes a rider, and rows that are read many times gain more from panels."""
     row_bytes = _row_bytes(reduction, extent)
     if row_bytes <= ragged.WIDEST_ROW or strips.can_be_cut(extent):
+        return False
+    if extent.edges >= panels.MANY_READS * nodes and panels.are_worthwhile(reduction, segments, extent, nodes, tuning):
         return False
     return row_bytes >= SHORTEST_BEYOND_CACHE or not scatters_beyond_cache(reduction, segments, extent, nodes, tuning)
