@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 # A command to run the tests under, such as an emulated CUDA device.
 RUNNER ?=
 ARGS ?=
