@@ -32,7 +32,7 @@ def bundle(monkeypatch):
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
-@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32), (101, BFLOAT16)])
+@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32), (133, BFLOAT16)])
 def test_a_braid_gives_the_bits_of_its_chunks_alone(bundle, graph, width, dtype):
     """With batches, strided rows, rows in no group, a start that joins, and chunks that do not fill the last braid."""
     src, start = features((2, 9000, width + 1), dtype)[..., 1:], features((2, 700, width), dtype, seed=1)

@@ -63,6 +63,7 @@ class Braid:
             self.states.store(strand, place, self.reduction.identity(place.lanes))
 
     def _step(self, edges: list[Edge]) -> None:
+        host().forget_memory()
         tables = [table for table in self.reduction.message.tables if table.per == FEATURE]
         for turn, place in enumerate(self.row.places(is_hot=True)):
             for strand, edge in enumerate(edges):

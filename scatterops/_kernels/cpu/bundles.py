@@ -39,7 +39,7 @@ def are_possible(reduction: Reduction, segments: Segments, tile: Tile, tuning: T
     item = ITEM_SIZE[tables[0].format]
     if segments.order is not None:
         return tuning.takes_slabs and cost <= 2 and len(tables) == 1 and item >= 4 and not tile.vectors
-    is_short = 0 < tile.vectors * tile.lanes * item < BRAIDED_ROW << tile.is_paired
+    is_short = tile.vectors > 0 and (tile.is_paired or tile.vectors * tile.lanes * item < BRAIDED_ROW)
     return tuning.braids and cost == 1 and (item >= 4 or tile.is_paired) and not is_short
 
 

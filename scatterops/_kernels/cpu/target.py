@@ -158,6 +158,10 @@ class HostTarget(Target):
             signature = ir.FunctionType(ir.VoidType(), [value.node.type])
             builder().asm(signature, "", "v,~{memory}", [value.node], side_effect=True)
 
+    def forget_memory(self) -> None:
+        """LLVM would carry what it has stored around a loop, and where registers run out, store it twice."""
+        builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     def ranges(self, count: Any, most: Any = None) -> Iterator[tuple[Value, Value]]:
         """A phase: the ranges of 0..count that this thread claims. After a fault, later phases do nothing."""
         assert self.phases < MOST_PHASES
