@@ -16,6 +16,7 @@ from scatterops._kernels.cpu import pages
 
 from .libraries import Stranger
 from .processes import run_python
+from .torchscript import needs_torchscript
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(
@@ -187,7 +188,7 @@ def test_a_recycled_tensor_is_an_ordinary_one():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("mode", ["compile", "trace", "vmap", "default device"])
+@pytest.mark.parametrize("mode", ["compile", pytest.param("trace", marks=needs_torchscript), "vmap", "default device"])
 def test_recycling_under_torchs_modes(mode):
     index = torch.from_numpy(INDEX[:ROWS])
 
