@@ -12,9 +12,11 @@ from scatterops._kernels.cpu import device as host
 from scatterops._kernels.cpu import launching
 from scatterops._primitives.folding import STABLE
 from scatterops._primitives.grouped import REDUCE_GRADIENT
+from scatterops._primitives.indices import SORT
+from scatterops._primitives.passing import PROPAGATE_GRADIENTS
 
 from . import reference
-from .graphs import GRAPHS, offsets_of
+from .graphs import GRAPHS, offsets_of, with_sources
 from .libraries import BFLOAT16, E4M3, E5M2
 from .paths import between_guard_pages, calls_to
 from .samples import expected_of, features
@@ -102,6 +104,19 @@ def test_the_sort_is_stable(device, size):
     np.testing.assert_array_equal(
         device.read(groups._order if groups._order is not None else positions), np.argsort(index, kind="stable")
     )
+
+
+@pytest.mark.parametrize("format", ["int32", "int64"])
+def test_the_sort_of_cuda_at_the_end_of_a_run(gpu, format):
+    """Places past the last key count as the highest digit, which is common here too."""
+    from scatterops._kernels.cuda.sorting import RUN
+
+    for edges in (1, RUN - 1, RUN, RUN + 1, 2 * RUN + 31):
+        index = np.random.default_rng(edges).choice([0, 7, 255, 256, 511], edges)
+        keys = gpu.make(index)
+        indptr, order = map(gpu.read, framework_of(keys).call(SORT, (keys, None), (512, False, format)))
+        np.testing.assert_array_equal(indptr, offsets_of(index, 512))
+        np.testing.assert_array_equal(order, np.argsort(index, kind="stable"))
 
 
 @pytest.mark.parametrize("size", [256, 511, 512, 70_000])
@@ -239,6 +254,23 @@ def test_the_gradient_of_a_reduction_that_is_not_linear(device, name, width, dty
     (found,) = backend.call(REDUCE_GRADIENT, (*arrays, None, None), (STABLE, 0, 300, name))
     rounding = 1e-4 if dtype == np.float32 else 2**-8
     np.testing.assert_allclose(device.read(found).astype(float), expected, rounding, 1e-6 * abs(expected).max())
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("row", [(1,), (3, 12)])
+def test_both_gradients_of_a_weighted_sum(device, row, is_sorted):
+    """Only torch calls this too. The third call is replayed."""
+    ends = with_sources(GRAPHS["hub"](3000, 200), 300)
+    upstream, weight, x = features((200, *row), seed=1), features((3000, *row[:-1], 1), seed=2), features((300, *row))
+    to_x = np.zeros(x.shape)
+    np.add.at(to_x, ends[0], upstream[ends[1]].astype(float) * weight)
+    to_weight = (x[ends[0]].astype(float) * upstream[ends[1]]).sum(-1, keepdims=True)
+    arrays = [device.make(array) for array in (upstream, weight, x)]
+    arrays += so.Graph(device.make(ends), (300, 200))._edges(is_sorted, is_sorted).arrays()
+    for _ in range(3):
+        found = framework_of(arrays[0]).backend(*arrays).call(PROPAGATE_GRADIENTS, arrays, ("float32", "float32"))
+        for gradient, expected in zip(found, (to_x, to_weight), strict=True):
+            np.testing.assert_allclose(device.read(gradient), expected, 1e-5, 1e-4)
 
 
 @pytest.mark.parametrize("shape", [(3, 1500, 7), (700, 5, 3), (9000, 2, 1)])

@@ -20,7 +20,7 @@ from .target import TEAM_BLOCK, gpu
 
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS  # A block has a thread for each.
-KEYS_IN_A_THREAD = 16
+KEYS_IN_A_THREAD = 8  # Twice as many take registers that leave room for only one block on a multiprocessor.
 RUN = KEYS_IN_A_THREAD * TEAM_BLOCK  # keys for one block
 WARPS = TEAM_BLOCK // WARP
 
