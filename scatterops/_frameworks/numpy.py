@@ -118,6 +118,9 @@ class NumPy(Framework):
     ) -> list[Array]:
         return (uncompiled(run) if is_compiling() else run)(self, primitive, arrays, options, out)
 
+    def end_of(self, index: Array, last_only: bool = False) -> Any:
+        return (uncompiled(Framework.end_of) if is_compiling() else Framework.end_of)(self, index, last_only)
+
     def address_of(self, array: Array) -> int:
         return array.ctypes.data
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._frameworks.torch import internals
+
 # The least edges x features that pays for a sort and a launch.
 SMALLEST_ON_CPU = 2**19
 SMALLEST_ON_CUDA = 2**24
@@ -30,7 +32,7 @@ def is_index(tensor: Any) -> bool:
 
 def is_worthwhile(elements: Any, index: Tensor) -> bool:
     if torch.compiler.is_compiling():  # Sizes may be unknown. An exported program should load without scatterops.
-        return not torch.compiler.is_exporting()
+        return not internals.is_exporting()
     return not torch.jit.is_tracing() and elements >= (SMALLEST_ON_CPU if index.is_cpu else SMALLEST_ON_CUDA)
 
 

@@ -44,6 +44,11 @@ def is_transforming() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """In torch 2.11 Dynamo takes the public function to be true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its values are in its own memory, on a device with our kernels."""
     return type(tensor) in _PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor)
