@@ -81,15 +81,9 @@ def replayed[Function: Callable[..., Any]](function: Function, kept: Any = Group
             layouts[-3] = len(layouts[-3])  # Only the rank of its row counts, so that any E shares a plan.
         plans = replay.plans_for(function, differentiate, size is None, dim, *options, *layouts)
         device = framework.open(src, layouts[0])
-        try:
-            device.held += arrays
-            for plan in plans:
-                if (results := plan(device, arrays, numbers, index, size)) is not None:
-                    return results
-            is_capturing = device.is_capturing()  # Then no sort is kept.
-        finally:
-            device.close()
-        if is_capturing:
+        if (results := plans.replay(device, arrays, numbers, index, size)) is not None:
+            return results
+        if framework.is_capturing(src):  # Then no sort is kept.
             return function(src, index, other, size, dim, *options)
         if is_on_graph and is_kept and _gains_a_sort(index, arrays[2:], by_source=framework.needs_gradient(src)):
             return call(src, index, other, size, dim, *options)  # So even its first call finds a plan.

@@ -68,12 +68,9 @@ def from_numpy(*arguments):
     return *(array.numpy() for array in arguments[:-1]), arguments[-1]
 
 
-def without_fp8(src, graph, index, ascending, indptr, nodes):
-    return scatters(src, index, nodes) + segments(src, ascending, indptr, nodes) + messages(src, graph, nodes)
-
-
 def everything(src, graph, index, ascending, indptr, nodes):
-    return without_fp8(src, graph, index, ascending, indptr, nodes) + quantized(src.detach(), graph, nodes)
+    grouped = scatters(src, index, nodes) + segments(src, ascending, indptr, nodes)
+    return grouped + messages(src, graph, nodes) + quantized(src.detach(), graph, nodes)
 
 
 def some(src, graph, index, ascending, indptr, nodes):

@@ -58,12 +58,7 @@ def replayed_gradients(
         kind.append(None if type(option) is int else option)
     plans = replay.plans_for(rule.backward, needs, *kind)
     device = framework.open(gradient, kind[0])
-    try:
-        device.held += arrays
-        for plan in plans:
-            if (gradients := plan(device, arrays, numbers, specs, options)) is not None:
-                return gradients
-    finally:
-        device.close()
+    if (gradients := plans.replay(device, arrays, numbers, specs, options)) is not None:
+        return gradients
     plans.note_miss(lambda: _plan(Recording(framework, device, None), call, arrays, needs), arrays)
     return None

@@ -86,6 +86,17 @@ class Plans(list[Plan]):
     sampled_from = math.inf  # the items in the largest array of a call that could not be planned
     booked_until = 0.0  # by all kinds
 
+    def replay(self, device: Device, arrays: Sequence[Any], *rest: Any) -> Any:
+        """What the first plan that fits a whole call gives, or None. It closes the device."""
+        try:
+            device.held += arrays
+            for plan in self:
+                if (results := plan(device, arrays, *rest)) is not None:
+                    return results
+            return None
+        finally:
+            device.close()
+
     def note_miss(self, make: Callable[[], Plan], arrays: Sequence[Any]) -> None:
         """Plans a kind that repeats. That is rationed: where rows keep changing shape, many repeat only by chance."""
         now = time.monotonic()

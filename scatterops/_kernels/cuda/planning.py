@@ -1,4 +1,4 @@
-"""Plans and replays calls on CUDA, where a small call waits for Python far longer than for its kernels."""
+"""Plans and replays calls on CUDA."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ def sync_block() -> None:
 
 
 def shuffle(mode: str, value: Value, distance: int, members: Any = ALL_LANES) -> Value:
-    """`mode` is "up", "down", "bfly" or "idx". A lane with no partner keeps its own value."""
+    """`mode` is "up", "down" or "bfly". A lane with no partner keeps its own value."""
     text = f"shfl.sync.{mode}.b32 $0, $1, {distance}, {0 if mode == 'up' else WARP - 1}, $2;"
 
     def move(word: Value) -> Value:
@@ -70,7 +70,7 @@ def combine_lanes(value: Value, operation: Callable[[Value, Value], Value], lane
 
 
 def peers(value: Value, bits: int) -> Value:
-    """The mask of the lanes whose int32 has the same low bits. A vote on each beats `match` where most lanes differ."""
+    """The mask of the lanes whose int32 has the same low bits. It takes a vote on each."""
     text, mask = "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }", as_value(ALL_LANES, U32)
     for bit in range(bits):
         own = value & 1 << bit

@@ -8,9 +8,6 @@ that span teams are joined by a segmented scan of shuffles, and those that span 
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-
 from ..control import Variable, Variables, branch, loop, repeat, search, when
 from ..formats import FORMATS
 from ..merge_path import Chunks
@@ -72,18 +69,14 @@ class _Chunk:
         group = search(self.groups, lambda group: self.starts[group + 1] + group < items)
         return group, clamp(items - group, 0, self.edges)
 
-    def edges_from(self, first: Value, count: int) -> list[Callable[[], Edge]]:
-        """Each may be asked for only if it is in the chunk. None is negative, and saying so shortens an address."""
-        in_order = self.first_position + first.to(U32)
+    def edge_at(self, first: Value, ahead: int, group: Value | None = None) -> Edge:
+        """No number is negative, and saying so shortens an address. Edges that share `first` share most of theirs."""
 
-        def read(copy: ptx.Shared, ahead: int) -> Value:
+        def read(copy: ptx.Shared) -> Value:
             return copy[first + ahead].view(f"u{copy.kind}").to(I64)
 
-        def edge_at(ahead: int) -> Edge:
-            edge = read(self.ids, ahead) if self.ids else in_order + ahead
-            return Edge(edge, None, read(self.sources, ahead) if self.sources else None)
-
-        return [functools.partial(edge_at, ahead) for ahead in range(count)]
+        edge = read(self.ids) if self.ids else self.first_position + first.to(U32) + ahead
+        return Edge(edge, group, read(self.sources) if self.sources else None)
 
     def count(self, group: Value) -> Value:
         return (self.starts[group + 1] - self.starts[group]).to(I64)
@@ -153,25 +146,24 @@ class _Walk:
             self.group.add(1)
             self.group_end.set(self._end_of(self.group.get()))
 
-    def _fetch(self, is_present: Value, edge_at: Callable[[], Edge]) -> list[_InFlight | None]:
+    def _fetch(self, first: Value, ahead: int, end: Value) -> list[_InFlight | None]:
         tables = zip(self.reduction.message.tables, self.chunk.scalars, strict=True)
         loads = [None if copy or table.role == GROUP else _InFlight(table, self.place) for table, copy in tables]
-        with when(is_present):
-            edge = edge_at()
+        with when(first + ahead < end):
+            edge = self.chunk.edge_at(first, ahead)
             for load in filter(None, loads):
                 load.start(edge)
         return loads
 
     def run(self, begin: Value, end: Value) -> None:
         for first in loop(begin, end, LOADS_IN_FLIGHT, I32):
-            edges = self.chunk.edges_from(first, LOADS_IN_FLIGHT)
-            in_flight = [self._fetch(first + ahead < end, edge_at) for ahead, edge_at in enumerate(edges)]
-            for ahead, (edge_at, loads) in enumerate(zip(edges, in_flight, strict=True)):
+            in_flight = [self._fetch(first, ahead, end) for ahead in range(LOADS_IN_FLIGHT)]
+            for ahead, loads in enumerate(in_flight):
                 with when((position := first + ahead) < end):
                     self.close_groups_before(position)
                     pairs = zip(self.chunk.scalars, loads, strict=True)
                     bits = [copy[position] if copy else load and load.get() for copy, load in pairs]
-                    edge = edge_at()._replace(group=self._row_of(self.group.get()))
+                    edge = self.chunk.edge_at(first, ahead, self._row_of(self.group.get()))
                     self.state.set(self.reduction.step(self.state.get(), self.place, edge, bits))
         self.close_groups_before(self.chunk.edges)
 

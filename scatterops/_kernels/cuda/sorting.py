@@ -131,12 +131,17 @@ def _slots_in_run(digits: list[Value], own_digit: Value) -> tuple[list[Value], V
     ], first
 
 
+def _own_slots() -> list[Value]:
+    """This thread's in a sorted run. Neighbouring threads have neighbouring ones."""
+    return [ptx.special("tid.x") + first for first in range(0, RUN, TEAM_BLOCK)]
+
+
 def _exchange(values: list[Value], slots: list[Value], memory: ptx.Shared) -> list[Value]:
-    """Puts each value in its slot, and gives every `TEAM_BLOCK`th one from this thread's rank on."""
+    """Puts each value in its slot, and gives those in this thread's own."""
     for value, slot in zip(values, slots, strict=True):
         memory[slot] = value
     ptx.sync_block()
-    found = [memory[ptx.special("tid.x") + first] for first in range(0, RUN, TEAM_BLOCK)]
+    found = [memory[slot] for slot in _own_slots()]
     ptx.sync_block()
     return found
 
@@ -154,14 +159,13 @@ def move_by_digit(step: Pass, order: Table | None, new_keys: Table, new_order: T
         start = _sum_before(step.totals[team.rank].to(shifts.kind)) + step.starts[team.rank * step.runs + run]
         slots, first = _slots_in_run([*map(step.digit_of, keys)], team.rank)
         shifts[team.rank] = start - first
-        sorted_slots = [ptx.special("tid.x") + first for first in range(0, RUN, TEAM_BLOCK)]
         destinations = []
-        for slot, key in zip(sorted_slots, _exchange(keys, slots, memory), strict=True):
+        for slot, key in zip(_own_slots(), _exchange(keys, slots, memory), strict=True):
             destinations.append(shifts[step.digit_of(key)] + slot)
             with when(slot < length):
                 new_keys[destinations[-1].to(I64)] = key
         edges = [run * RUN + place for place in _places()] if order is None else step.read(order, run)
-        for slot, destination, edge in zip(sorted_slots, destinations, _exchange(edges, slots, memory), strict=True):
+        for slot, destination, edge in zip(_own_slots(), destinations, _exchange(edges, slots, memory), strict=True):
             with when(slot < length):
                 new_order[destination.to(I64)] = edge
 
