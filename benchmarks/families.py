@@ -14,7 +14,7 @@ from .limit import LIMIT
 from .peers import TORCH_SCATTERS
 from .timing import Row, all_agree, bandwidth, race, sample
 
-READS, BEYOND_CACHE = {"a plain read": limit.plain_read, "a read as streams": limit.touching}, 60_000_000
+READS, BEYOND_CACHE = {"a plain read": limit.plain_read, "a read as streams": limit.read_as_streams}, 60_000_000
 # On wide rows, a peer that took twice as long as the fastest torch scatter on the power-law graph skips the others.
 _outrun: set[tuple[Any, ...]] = set()
 
@@ -85,7 +85,7 @@ def run(
         if device == "cpu" and width >= 24:
             # An unsorted index of many groups reads `src` in their order. Its gradient reads `upstream` in its own.
             orders = (None, None) if ours is in_order else (None if has_few_groups else graph.order, index)
-            reads = [limit.read(src, orders[0]), limit.read(upstream, orders[1])][: 1 + backward]
+            reads = list(map(limit.read, [src, upstream][: 1 + backward], orders))
             pacers[LIMIT] = limit.moving(reads, [upstream, src][: 1 + backward])
         if device == "cpu" and src.nbytes >= BEYOND_CACHE and ours is in_order and not backward:
             pacers |= {pacer: read(src) for pacer, read in READS.items()}

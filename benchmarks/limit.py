@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from scatterops._kernels.cpu.compiler import tuning
 from scatterops._kernels.cpu.device import HostDevice
 from scatterops._kernels.cpu.rows import from_both_ends
 from scatterops._kernels.cpu.target import host
-from scatterops._kernels.cpu.tuning import ZEN3
+from scatterops._kernels.device import Kernel
 from scatterops._kernels.prefetching import CACHE_LINE
 from scatterops._kernels.tables import Table
 from scatterops._kernels.values import I64, U8, Value, constant, minimum
@@ -28,6 +29,8 @@ LIMIT = "the memory limit"
 ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
 FAR_ROWS, FAR_BYTES = 128, 16384  # The limit keeps its own, so that a change to a kernel cannot lower it.
 CACHED_BYTES = 10 << 20
+TRIALS = 3  # of each way to read. The first may compile it.
+Read = Callable[[], Any]
 
 
 def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_all: bool) -> None:
@@ -52,7 +55,7 @@ def _touch_rows(rows: Table, order: Table, count: Value, sink: Table, asks_for_a
 
 
 def _touch_far_rows(rows: Table, order: Table, count: Value, sink: Table, row: range, is_cached: bool) -> None:
-    """The same for a processor that `fetches_far`. A row's bytes are compiled in, to leave no loop."""
+    """The same, fetching into L1 from far ahead. A row's bytes are compiled in, to leave no loop."""
     lines = from_both_ends(sorted({*row[::CACHE_LINE], row[-1]}, reverse=True), 1)
     ahead = min(FAR_BYTES // len(row), FAR_ROWS >> is_cached)
     for begin, end in host().ranges(count):
@@ -90,29 +93,40 @@ def fill(array: torch.Tensor) -> torch.Tensor:
     return array
 
 
-def plain_read(array: torch.Tensor) -> Callable[[], Any]:
+def plain_read(array: torch.Tensor) -> Read:
     return array.view(-1).view(torch.uint8)[: array.nbytes & -4].view(torch.float32).sum
 
 
-def read(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable[[], Any]:
-    """The fastest way that we know on this processor: straight through, or row by row in the given order."""
-    return plain_read(array) if order is None and tuning().fans_out_from is None else touching(array, order)
-
-
-def touching(array: torch.Tensor, order: torch.Tensor | None = None) -> Callable[[], Any]:
+def _launching(kernel: Kernel, items: int, array: torch.Tensor, arguments: Callable[[Table, Table], Any]) -> Read:
     def touch() -> None:
         device, rows = HostDevice(HOST, NUMPY.allocate), Table(array.data_ptr(), 0, array[0].nbytes, U8)
-        sink = device.column(1, I64)
-        if order is None:
-            device.launch(_touch_streams, len(array), rows, array.nbytes, sink)
-            return
-        arguments = rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink
-        if tuning().fetches_far:
-            device.launch(_touch_far_rows, len(order), *arguments, range(rows.row_stride), array.nbytes < CACHED_BYTES)
-        else:
-            device.launch(_touch_rows, len(order), *arguments, tuning() != ZEN3)
+        device.launch(kernel, items, *arguments(rows, device.column(1, I64)))
 
     return touch
+
+
+def read_as_streams(array: torch.Tensor) -> Read:
+    return _launching(_touch_streams, len(array), array, lambda rows, sink: (rows, array.nbytes, sink))
+
+
+def _read_in_order(array: torch.Tensor, order: torch.Tensor, kernel: Kernel, *options: Any) -> Read:
+    def arguments(rows: Table, sink: Table) -> Any:
+        return rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink, *options
+
+    return _launching(kernel, len(order), array, arguments)
+
+
+def _fastest(ways: list[Read]) -> Read:
+    rounds = [[timeit.timeit(way, number=1) for way in ways] for _ in range(TRIALS)]
+    return ways[np.min(rounds, axis=0).argmin()]
+
+
+def read(array: torch.Tensor, order: torch.Tensor | None = None) -> Read:
+    """Straight through, or row by row in the given order. Which way is fastest depends on the processor and the row."""
+    if order is None:
+        return _fastest([plain_read(array), read_as_streams(array)])
+    far = _touch_far_rows, range(array[0].nbytes), array.nbytes < CACHED_BYTES
+    return _fastest([_read_in_order(array, order, *way) for way in ((_touch_rows, False), (_touch_rows, True), far)])
 
 
 def _gradient(words: int) -> torch.Tensor:
@@ -121,7 +135,7 @@ def _gradient(words: int) -> torch.Tensor:
     return torch.from_numpy(np.empty(words, np.int32)).fill_(1)
 
 
-def moving(reads: Sequence[Callable[[], Any]], results: Sequence[torch.Tensor]) -> Callable[[], Any]:
+def moving(reads: Sequence[Read], results: Sequence[torch.Tensor]) -> Callable[[], Any]:
     """It gets memory as a call does: recycled for the result, and fresh huge pages for the gradients that follow it."""
     result, *gradients = (array.nbytes // 4 for array in results)
 

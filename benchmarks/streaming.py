@@ -24,7 +24,7 @@ ROUNDS, EVICTING_BYTES = 25, 256 << 20
 def _share(name: str, src: torch.Tensor, evicting: torch.Tensor) -> float:
     """Of the faster read. Each round gives a ratio, since the machine's speed drifts between rounds."""
     graph = graphs.make(name, len(src), "cpu")
-    calls = [lambda: so.segment_csr(src, graph.indptr), limit.plain_read(src), limit.touching(src)]
+    calls = [lambda: so.segment_csr(src, graph.indptr), limit.plain_read(src), limit.read_as_streams(src)]
 
     def from_memory(call: Callable[[], Any]) -> float:
         evicting.sum()
