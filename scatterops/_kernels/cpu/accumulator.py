@@ -68,7 +68,7 @@ class Accumulator:
                 with even:
                     self._add(piece, self.ahead.in_order)
         elif self.ahead.may_fan_out:
-            with branch(self.ahead.is_beyond_cache) as (far, near):
+            with branch(self.ahead.repays_fanning_out) as (far, near):
                 with far:
                     self._add(piece, self.ahead.fanned_out)
                 with near:

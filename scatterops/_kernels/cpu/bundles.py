@@ -13,6 +13,7 @@ from .slabs import ROWS
 from .tuning import BEYOND_CACHE, Tuning
 
 BRAIDED_ROW = 96  # the fewest bytes
+LONG_ROW = 512  # bytes. Beside such a row it costs little to interrupt a braid, unless the row is decoded.
 SHORTEST_IN_SLABS, LONGEST_IN_SLABS = 768, 4096  # bytes. The states of longer rows overflow the L1 cache.
 TASKS_FOR_A_THREAD = 16
 
@@ -45,10 +46,12 @@ def are_possible(reduction: Reduction, segments: Segments, tile: Tile, tuning: T
 
 def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, chunks: int, threads: int) -> bool:
     """The input must overflow the cache, and leave tasks enough. Short groups would interrupt a braid too often."""
-    row_bytes = extent.width * ITEM_SIZE[reduction.message.tables[0].format]
+    item = ITEM_SIZE[reduction.message.tables[0].format]
+    row_bytes = extent.width * item
+    suits_braid = extent.edges > (1 if row_bytes >= LONG_ROW and item >= 4 else 4) * extent.groups
     suits_slabs = SHORTEST_IN_SLABS <= row_bytes <= LONGEST_IN_SLABS
     return (
         extent.batches * extent.edges * row_bytes >= BEYOND_CACHE
-        and (extent.edges > 4 * extent.groups if segments.order is None else suits_slabs)
+        and (suits_braid if segments.order is None else suits_slabs)
         and chunks >= size_for(segments) * TASKS_FOR_A_THREAD * threads
     )

@@ -83,7 +83,8 @@ class Lookahead:
         shortest = LED_SOURCE_ROW if tables[0].role == SOURCE else LED_ROW
         is_led = is_hot and item >= 4 and head_bytes * (tile.heads or 2) >= shortest  # A loop has 2 or more.
         self.leading_lines = tuning.leading_lines if is_led else None
-        self.is_beyond_cache = extent.batches * extent.edges * row_bytes >= BEYOND_CACHE
+        is_beyond_cache = extent.batches * extent.edges * row_bytes >= BEYOND_CACHE
+        self.repays_fanning_out = is_beyond_cache & (extent.edges > tuning.fans_out_over * extent.groups)
         self.stretch = 1 << (63 - call("llvm.ctlz.i64", I64, STRETCH_BYTES // row_bytes | 1, constant(True, BOOL)))
 
     def open_group(self, end: Value) -> None:

@@ -19,6 +19,7 @@ class Tuning(NamedTuple):
     streams_unaided: bool = False  # unless decoding or short rows fill the processor's window with work
     braids: bool = False
     fans_out_from: int | None = None  # bytes in a row
+    fans_out_over: int = 0  # edges in the average group. Shorter ones gain more from finding their rows in L1.
 
     # Rows that are read through an index
     overruns_rows: bool = True  # Its own prefetcher fetches past the end of one that is read in order.
@@ -45,9 +46,11 @@ DEFAULT = Tuning()
 ZEN3 = Tuning(
     cache_level=1,  # It takes every level for L1.
     bytes_ahead=1024,
+    bytes_ahead_to_decode=2048,
     streams_unaided=True,
     braids=True,
     fans_out_from=64,
+    fans_out_over=4,
     overruns_rows=False,
     finds_pages=True,
     takes_slabs=True,
