@@ -97,3 +97,15 @@ def test_an_input_that_is_large_enough_to_bundle(monkeypatch, edges, width, size
     for _ in range(3):  # A repeated call is bundled too.
         reference.assert_matches(reduce(src, index, dim_size=3000), total, src.dtype, magnitude=1000)
     assert [call[0] for call in made] == [size] * 4  # two calls, and a plan each for the primitive and the whole call
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "is_braided"), [(128, np.float32, True), (127, np.float32, False), (256, BFLOAT16, False)]
+)
+def test_short_groups_are_braided_only_with_long_plain_rows(monkeypatch, width, dtype, is_braided):
+    made = calls_to(monkeypatch, bundles, "Bundles")
+    monkeypatch.setattr(threads, "thread_count", lambda: 2)
+    src = features((69_000, width), dtype)
+    found = so.segment_csr(src, np.arange(0, len(src) + 1, 3))
+    reference.assert_matches(found, src.astype(float).reshape(-1, 3, width).sum(1), src.dtype)
+    assert bool(made) == is_braided

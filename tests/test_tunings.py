@@ -166,6 +166,14 @@ def test_a_stream_beyond_the_cache_has_the_same_bits_under_every_tuning(tune, wi
     assert_every_tuning_gives_the_same_sum(tune, lambda: so.segment_csr(src, offsets_of(index, 500)), src, index, 500)
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(16, np.float32), (128, np.float32), (40, BFLOAT16), (260, BFLOAT16)])
+def test_a_stream_of_short_groups_has_the_same_bits_under_every_tuning(tune, width, dtype):
+    edges = BEYOND_CACHE // (np.dtype(dtype).itemsize * width) + 1
+    size = edges // 3
+    index, src = np.sort(GRAPHS["hub"](edges, size)), features((edges, width), dtype)
+    assert_every_tuning_gives_the_same_sum(tune, lambda: so.segment_csr(src, offsets_of(index, size)), src, index, size)
+
+
 @pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize("tuning", [DEFAULT, SKYLAKE], ids=["default", "skylake"])
 def test_a_sort_that_is_partitioned_for_its_many_groups(monkeypatch, tune, tuning, graph):
