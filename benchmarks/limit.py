@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,12 +23,12 @@ from scatterops._kernels.tables import Table
 from scatterops._kernels.values import I64, U8, Value, constant, minimum
 
 from .graphs import Workload
+from .timing import best_in_turn
 
 LIMIT = "the memory limit"
 ROWS_AT_ONCE, ROWS_AHEAD, STREAMS = 8, 16, 4
 FAR_ROWS, FAR_BYTES = 128, 16384  # The limit keeps its own, so that a change to a kernel cannot lower it.
 CACHED_BYTES = 10 << 20
-TRIALS = 3  # of each way to read. The first may compile it.
 Read = Callable[[], Any]
 
 
@@ -97,36 +96,34 @@ def plain_read(array: torch.Tensor) -> Read:
     return array.view(-1).view(torch.uint8)[: array.nbytes & -4].view(torch.float32).sum
 
 
-def _launching(kernel: Kernel, items: int, array: torch.Tensor, arguments: Callable[[Table, Table], Any]) -> Read:
+def _launching(kernel: Kernel, array: torch.Tensor, order: torch.Tensor | None, *options: Any) -> Read:
     def touch() -> None:
         device, rows = HostDevice(HOST, NUMPY.allocate), Table(array.data_ptr(), 0, array[0].nbytes, U8)
-        device.launch(kernel, items, *arguments(rows, device.column(1, I64)))
+        sink = device.column(1, I64)
+        if order is None:
+            device.launch(kernel, len(array), rows, array.nbytes, sink)
+        else:
+            device.launch(kernel, len(order), rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink, *options)
 
     return touch
 
 
 def read_as_streams(array: torch.Tensor) -> Read:
-    return _launching(_touch_streams, len(array), array, lambda rows, sink: (rows, array.nbytes, sink))
-
-
-def _read_in_order(array: torch.Tensor, order: torch.Tensor, kernel: Kernel, *options: Any) -> Read:
-    def arguments(rows: Table, sink: Table) -> Any:
-        return rows, Table(order.data_ptr(), 0, 8, I64), len(order), sink, *options
-
-    return _launching(kernel, len(order), array, arguments)
-
-
-def _fastest(ways: list[Read]) -> Read:
-    rounds = [[timeit.timeit(way, number=1) for way in ways] for _ in range(TRIALS)]
-    return ways[np.min(rounds, axis=0).argmin()]
+    return _launching(_touch_streams, array, None)
 
 
 def read(array: torch.Tensor, order: torch.Tensor | None = None) -> Read:
     """Straight through, or row by row in the given order. Which way is fastest depends on the processor and the row."""
     if order is None:
-        return _fastest([plain_read(array), read_as_streams(array)])
-    far = _touch_far_rows, range(array[0].nbytes), array.nbytes < CACHED_BYTES
-    return _fastest([_read_in_order(array, order, *way) for way in ((_touch_rows, False), (_touch_rows, True), far)])
+        ways = {"plain": plain_read(array), "streams": read_as_streams(array)}
+    else:
+        ways = {
+            "first lines": _launching(_touch_rows, array, order, False),
+            "all lines": _launching(_touch_rows, array, order, True),
+            "far": _launching(_touch_far_rows, array, order, range(array[0].nbytes), array.nbytes < CACHED_BYTES),
+        }
+    times = best_in_turn(ways, "cpu", rounds=2)
+    return ways[min(times, key=times.__getitem__)]
 
 
 def _gradient(words: int) -> torch.Tensor:
