@@ -32,7 +32,7 @@ def bundle(monkeypatch):
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
-@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32), (133, BFLOAT16)])
+@pytest.mark.parametrize(("width", "dtype"), [(24, np.float32), (27, np.float64), (130, np.float32), (133, np.float64)])
 def test_a_braid_gives_the_bits_of_its_chunks_alone(bundle, graph, width, dtype):
     """With batches, strided rows, rows in no group, a start that joins, and chunks that do not fill the last braid."""
     src, start = features((2, 9000, width + 1), dtype)[..., 1:], features((2, 700, width), dtype, seed=1)
@@ -64,7 +64,7 @@ def test_slabs_give_the_bits_of_rows_one_by_one(monkeypatch, bundle, graph, widt
             found += [*so.scatter_max(rows, index, 1, dim_size=300), so.scatter_sum(rows, index, 1, start.copy())]
             results.append(bits_of(found))
         assert results[0] == results[1]
-    assert [size for size, _ in made] == [slabs.ROWS] * 18
+    assert [size for size, _ in made] == [slabs.ROWS] * 15  # An arg takes bands.
 
 
 def test_slabs_over_a_few_groups_of_a_large_out(monkeypatch, bundle):

@@ -22,6 +22,7 @@ class Reducer:
     cost = 1  # how many vector registers a step is worth, which limits unrolling
     needs_count = False
     is_sum = False  # whether the state is one total, to which a step adds its value
+    counts_edges = False  # whether the state's first field is the number of its edges
 
     def identity(self, work: str, position: str) -> list[tuple[float, str]]:
         """The number and the kind of each field of the state of no edges."""
@@ -220,6 +221,7 @@ class Spread(Reducer):
 
     cost = 16
     needs_count = True
+    counts_edges = True
 
     def __init__(self, root: bool, unbiased: bool) -> None:
         self.root, self.unbiased = root, unbiased

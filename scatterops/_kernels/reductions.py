@@ -74,10 +74,13 @@ class Reduction(NamedTuple):
                 result = select(place.fresh(), result, output.load(place, group).to(result.kind))
             output.store(place, group, result)
 
+    def vector_bytes(self, tile: Tile) -> int:
+        """The size of one vector's state."""
+        return _slot_bytes(self.reducer, self.message.work, self.position) * tile.lanes
+
     def state_bytes(self, extent: Extent, tile: Tile) -> int:
         """The size of one row of `States`."""
-        slot = _slot_bytes(self.reducer, self.message.work, self.position) * tile.lanes
-        return slot * extent.heads * tile.vectors_in(extent.width)
+        return self.vector_bytes(tile) * extent.heads * tile.vectors_in(extent.width)
 
 
 def finish_from_peaks(reduction: Reduction, peaks: Table, totals: Table, extent: Extent, tile: Tile) -> None:

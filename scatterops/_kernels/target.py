@@ -32,6 +32,7 @@ class Tile(NamedTuple):
     is_paired: bool = False  # as in `Place`
     heads_abreast: int = 1  # heads whose dot products are summed in one vector
     joined: tuple[int, int] | None = None  # the true heads and width of a row that is covered as one head
+    bands: tuple[int, int] | None = None  # vectors in each band of a head, and in its last
 
     @property
     def unrolled_lanes(self) -> int:

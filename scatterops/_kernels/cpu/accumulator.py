@@ -22,12 +22,19 @@ from .target import host
 LONG_ROWS_TOGETHER = 2  # Scattered rows share a pass over a state in scratch.
 
 
+def settle_if_crowded(state: State, vectors: int) -> None:
+    """For the state of one of the `vectors` that are in registers."""
+    if vectors * sum(field.lanes for field in state) > SHORT_ROW:
+        for field in state:
+            host().settle(field)
+
+
 class Accumulator:
     """The state is in registers if the row's loops are unrolled, and otherwise in a row of scratch."""
 
     def __init__(self, chunk: Chunk, segments: Segments, is_far: bool, rider: Rider | None) -> None:
         reduction, row, tile = chunk.reduction, chunk.row, chunk.row.tile
-        self.reduction, self.segments, self.row, self.rider = reduction, segments, row, rider
+        self.chunk, self.reduction, self.segments, self.row, self.rider = chunk, reduction, segments, row, rider
         self.scratch, self.scratch_row = chunk.chunks.carries, chunk.tail
         self.registers = [Variables(reduction.identity(tile.lanes)) for _ in range(tile.heads * tile.vectors)]
         self.is_hot = REDUCERS[reduction.reducer].cost <= 2
@@ -57,7 +64,6 @@ class Accumulator:
         return [table.fetch(first, edge.row_of(table)) if table.per == ROW else None for table in tables]
 
     def reduce(self, piece: Piece) -> None:
-        """Leaves the state of the piece's edges."""
         for place in self.row.places(self.is_hot):
             self[place] = self.reduction.identity(place.lanes)
         self.ahead.open_group(piece.end)
@@ -75,6 +81,7 @@ class Accumulator:
                     self._add(piece, self.ahead.in_order)
         else:
             self._add(piece, self.ahead.in_order)
+        self.chunk.close(self.__getitem__, piece, self.is_hot)
 
     def _add(self, piece: Piece, ahead_of: Callable[[Value], Prefetch]) -> None:
         together = LONG_ROWS_TOGETHER if self.scattered and self.is_hot and not self.registers else 1
@@ -89,9 +96,7 @@ class Accumulator:
                 state = self[place]
                 for edge, fetched in zip(edges, factors, strict=True):
                     state = self.reduction.step(state, place, edge, fetched)
-                if len(self.registers) * len(state) * place.lanes > SHORT_ROW:
-                    for field in state:
-                        host().settle(field)
+                settle_if_crowded(state, len(self.registers))
                 self[place] = state
             if self.rider:
                 for edge, ahead in zip(edges, aheads, strict=True):

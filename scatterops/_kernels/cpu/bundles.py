@@ -13,7 +13,7 @@ from .slabs import ROWS
 from .tuning import BEYOND_CACHE, Tuning
 
 BRAIDED_ROW = 96  # the fewest bytes
-LONG_ROW = 512  # bytes. Beside such a row it costs little to interrupt a braid, unless the row is decoded.
+LONG_ROW = 512  # bytes. Beside such a row it costs little to interrupt a braid.
 SHORTEST_IN_SLABS, LONGEST_IN_SLABS = 768, 4096  # bytes. The states of longer rows overflow the L1 cache.
 TASKS_FOR_A_THREAD = 16
 
@@ -33,22 +33,20 @@ def size_for(segments: Segments) -> int:
 
 
 def are_possible(reduction: Reduction, segments: Segments, tile: Tile, tuning: Tuning) -> bool:
-    """Both keep their states in scratch, which costs too much beside short rows, or most decoding."""
-    tables, cost = reduction.message.tables, REDUCERS[reduction.reducer].cost
-    if tile.heads != 1 or not reduction.message.reads_floats_by_edge:
+    """Both keep their states in scratch, which costs too much beside short rows, decoding or an arg."""
+    message, cost = reduction.message, REDUCERS[reduction.reducer].cost
+    item = ITEM_SIZE[message.tables[0].format]
+    if tile.heads != 1 or not message.reads_floats_by_edge or item < 4 or cost > 1:
         return False
-    item = ITEM_SIZE[tables[0].format]
     if segments.order is not None:
-        return tuning.takes_slabs and cost <= 2 and len(tables) == 1 and item >= 4 and not tile.vectors
-    is_short = tile.vectors > 0 and (tile.is_paired or tile.vectors * tile.lanes * item < BRAIDED_ROW)
-    return tuning.braids and cost == 1 and (item >= 4 or tile.is_paired) and not is_short
+        return tuning.takes_slabs and len(message.tables) == 1 and not tile.vectors
+    return tuning.braids and not 0 < tile.unrolled_lanes * item < BRAIDED_ROW
 
 
 def are_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, chunks: int, threads: int) -> bool:
     """The input must overflow the cache, and leave tasks enough. Short groups would interrupt a braid too often."""
-    item = ITEM_SIZE[reduction.message.tables[0].format]
-    row_bytes = extent.width * item
-    suits_braid = extent.edges > (1 if row_bytes >= LONG_ROW and item >= 4 else 4) * extent.groups
+    row_bytes = extent.width * ITEM_SIZE[reduction.message.tables[0].format]
+    suits_braid = extent.edges > (1 if row_bytes >= LONG_ROW else 4) * extent.groups
     suits_slabs = SHORTEST_IN_SLABS <= row_bytes <= LONGEST_IN_SLABS
     return (
         extent.batches * extent.edges * row_bytes >= BEYOND_CACHE

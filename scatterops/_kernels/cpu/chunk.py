@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..control import Variable, branch, loop, when
@@ -73,16 +73,16 @@ class Chunk(NamedTuple):
             end.set(self.end_of(group + 1, offsets))
             yield piece
 
-    def close(self, state_at: Callable[[Place], State], piece: Piece, is_hot: bool) -> None:
-        """Finishes a group, or keeps its state if another chunk has some of it."""
+    def close(self, state_at: Callable[[Place], State], piece: Piece, is_hot: bool, band: Sequence[Place] = ()) -> None:
+        """Finishes a group, or keeps its state if another chunk has some of it. It takes `band`, or else the row."""
         group, count = piece.group, piece.end - piece.begin
         with branch(piece.is_whole, likely=True) as (whole, split):
             with whole, when((count > 0) | (not leaves_empty_groups(self.reduction))):
                 for outputs in bypassing.each_way(self.reduction.outputs, self.bypasses_cache()):
                     reduction = self.reduction._replace(outputs=outputs)
-                    for place in self.row.places(is_hot):
+                    for place in band or self.row.places(is_hot):
                         reduction.finish(state_at(place), place, group, count, self.row.extent.edges)
             with split:
                 kept = select(group < self.last, self.chunks.head(self.row.batch, self.number), self.tail)
-                for place in self.row.places():
+                for place in band or self.row.places():
                     self.chunks.carries.store(place, kept, state_at(place))

@@ -17,6 +17,7 @@ from ..values import I64
 from . import (
     abreast,
     ascent,
+    bands,
     bundles,
     bypassing,
     columns,
@@ -209,6 +210,7 @@ class HostDevice(Launcher):
         carries = States.at((cuts + 8 * (count + 1) + 63) & -64, row_bytes)
         chunks = Chunks(count, length, Table(cuts, 0, 8, I64), carries)
         is_far = lookahead.fetches_far(reduction, segments, extent, tuning())
+        tile = bands.cut(tile, reduction, segments, extent, tuning())
         extent = tiling.with_fixed_row(extent, tile)
         arguments = reduction, segments, chunks, extent, tile, check, across, bundled, is_panel, is_far, rider
         self.launch_rows(reduce_segments, items, extent, tile, *arguments)

@@ -49,6 +49,12 @@ def _most_far_rows(table: Table, extent: Extent, row_bytes: Value) -> Value:
     return select(rows * row_bytes < CACHED_ROWS, FAR_ROWS // 2, from_memory)
 
 
+def fanned(number: Value, stretch: Value | int) -> Value:
+    """Visits the next four stretches by turns, which memory serves as four streams. `stretch` is a power of two."""
+    last = 4 * stretch - 1
+    return (number | last) + 1 + (number & 3) * stretch + ((number & last) >> 2)
+
+
 class Lookahead:
     """Serves one chunk. `is_hot` is as in `Row.places_in`."""
 
@@ -63,7 +69,7 @@ class Lookahead:
         streams_far = tuning.fetches_far and not self.scattered and tile.unrolled_lanes * item in FAR_STREAMED_ROWS
         self.streamed = streamed if streams_far or (tile.lanes >= 8 and not self.scattered) else []
         is_long = not 0 < tile.unrolled_lanes <= SHORT_ROW
-        self.finds_pages = tuning.finds_pages and self.scattered and is_hot and is_long
+        self.finds_pages = tuning.finds_pages and self.scattered and is_long
         row_bytes = extent.heads * extent.width * item
         if is_far:
             self.rows_ahead = far_rows_ahead(row_bytes, _most_far_rows(tables[0], extent, row_bytes))
@@ -110,10 +116,7 @@ class Lookahead:
         return Prefetch(self.streamed, Edge(position + self.rows_ahead), self.cache_level)
 
     def fanned_out(self, position: Value) -> Prefetch:
-        """Asks for the next four stretches of rows by turns, which memory serves as four streams."""
-        last = 4 * self.stretch - 1
-        later = (position | last) + 1 + (position & 3) * self.stretch + ((position & last) >> 2)
-        return Prefetch(self.streamed, Edge(later))
+        return Prefetch(self.streamed, Edge(fanned(position, self.stretch)))
 
     def _later_edge(self, position: Value) -> Edge:
         if self.brief_rows_ahead:

@@ -54,6 +54,17 @@ class HostRow(Row):
             for number in loop(0, vectors):
                 yield self._place_within(head, number)
 
+    def bands(self) -> Iterator[list[Place]]:
+        """Each head in turn, in runs of as many vectors as the tile says."""
+        assert self.tile.bands
+        (band, last), width = self.tile.bands, self.extent.width
+        rest = self.tile.vectors_in(width) - last
+        for head in self.heads():
+            for first in range(0, rest, band) if self.tile.vectors else loop(0, rest, band):
+                yield [self._place(head, first + step) for step in range(band)]
+            whole = [self._place(head, rest + step) for step in range(last - 1)]
+            yield [*whole, self._place(head, rest + (last - 1), width - self.tile.lanes)]
+
     def lines(self, item: int) -> Iterator[list[Place]]:
         """A lone head, a cache line's worth at a time. The last line may repeat a vector."""
         vectors, in_line = self.tile.vectors_in(self.extent.width), self._vectors_in_a_line(item)

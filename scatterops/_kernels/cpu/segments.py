@@ -13,6 +13,7 @@ from ..target import Extent, Tile
 from ..values import Value, as_value, minimum
 from . import staging
 from .accumulator import Accumulator
+from .bands import Bands
 from .braid import Braid
 from .bundles import Bundles
 from .chunk import Chunk
@@ -80,13 +81,12 @@ def _reduce_column(chunk: Chunk, segments: Segments, lanes: int) -> None:
 
 
 def _reduce_rows(chunk: Chunk, segments: Segments, is_panel: bool, is_far: bool, rider: Rider | None) -> None:
-    state = Accumulator(chunk, segments, is_far, rider)
+    rows = Bands(chunk, segments, rider) if chunk.row.tile.bands else Accumulator(chunk, segments, is_far, rider)
     for piece in chunk.pieces(segments.offsets):
         if is_panel:
             bypasses = chunk.bypasses_cache()
             with contextlib.nullcontext() if bypasses is None else when(~bypasses):
                 _prefetch_outputs(chunk, piece.group + GROUPS_AHEAD)
-        if rows := chunk.reduction.output_rows:
-            _prefetch_outputs(chunk, rows[minimum(piece.group + GROUPS_AHEAD, chunk.row.extent.groups - 1)])
-        state.reduce(piece)
-        chunk.close(state.__getitem__, piece, state.is_hot)
+        if written := chunk.reduction.output_rows:
+            _prefetch_outputs(chunk, written[minimum(piece.group + GROUPS_AHEAD, chunk.row.extent.groups - 1)])
+        rows.reduce(piece)

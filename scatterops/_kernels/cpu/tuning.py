@@ -11,6 +11,7 @@ class Tuning(NamedTuple):
     """The defaults read memory as suits Zen 4. A choice that helps one processor slows another down."""
 
     cache_level: int = 2  # that rows are fetched into. L2 has room for twice as many on their way, on Zen 4.
+    takes_bands: bool = False  # of long rows. They are sized for 16 registers of 32 bytes.
 
     # Rows that are read in order
     bytes_ahead: int = 2048
@@ -45,6 +46,7 @@ class Tuning(NamedTuple):
 DEFAULT = Tuning()
 ZEN3 = Tuning(
     cache_level=1,  # It takes every level for L1.
+    takes_bands=True,
     bytes_ahead=1024,
     bytes_ahead_to_decode=2048,
     streams_unaided=True,
