@@ -499,7 +499,7 @@ def through_numpy(edge_index):
 
 
 def through_data(edge_index):
-    edge_index.data[1, 50] += 1
+    edge_index.data[1, 50] = (edge_index[1, 50] + 1) % NODES  # A test may write several times.
 
 
 def through_torch(edge_index):

@@ -35,6 +35,7 @@ MOST_BLOCKS = 1 << 16  # beyond this, threads take several items
 MOST_WORDS = 512  # the driver's 4 KB of parameters
 ENOUGH_WARPS = 4096  # a smaller problem gets shorter chunks, to fill the device
 NARROW = 8
+NUMBERS_TO_SORT = 1 << 27
 
 
 class _Parameters(threading.local):
@@ -51,6 +52,12 @@ def _writer(words: int) -> Callable[..., None]:
 
 
 _parameters = _Parameters()
+
+
+def _repays_a_sort(extent: Extent) -> bool:
+    """Atomics move a third of what a sorted reduction does, but a sort takes a dozen launches."""
+    row = extent.heads * extent.width
+    return bool(row >= 32 and extent.batches * extent.edges * row >= NUMBERS_TO_SORT)
 
 
 class CudaDevice(Device):
@@ -171,7 +178,8 @@ class CudaDevice(Device):
         self, reduction: Reduction, keys: Table, extent: Extent, check: bool, stable: bool, key_rows: KeyRows | None
     ) -> bool:
         reducer, work = reduction.reducer, reduction.message.work
-        if reducer == "count" or (REDUCERS[reducer].is_sum and is_float(work) and not (stable or self.reproducible)):
+        may_vary = REDUCERS[reducer].is_sum and is_float(work) and not (stable or self.reproducible)
+        if reducer == "count" or (may_vary and not _repays_a_sort(extent)):
             self._add_atomically(reduction, keys, extent, check)
             return True
         if (
