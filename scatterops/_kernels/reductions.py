@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+from .formats import ITEM_SIZE
 from .messages import Edge, Message
 from .reducers import REDUCERS, State
 from .tables import EDGE, SOURCE, Table
 from .target import Extent, Place, Tile, target
-from .values import BITS, I32, U8, Value, constant, select
+from .values import BITS, I32, U8, Value, constant, minimum, select
 
 
 class Segments(NamedTuple):
@@ -23,6 +24,10 @@ class Segments(NamedTuple):
     def edge_at(self, position: Value, group: Any = None) -> Edge:
         edge = position if self.order is None else self.order[position]
         return Edge(edge, group, None if self.sources is None else self.sources[position])
+
+    def edge_near(self, position: Value, extent: Extent) -> Edge:
+        """For looking ahead, to a position that may be past the last."""
+        return self.edge_at(minimum(position, extent.edges - 1))
 
     def scattered(self, tables: list[Table]) -> list[Table]:
         """Those whose rows are read through `order` or `sources`."""
@@ -73,6 +78,10 @@ class Reduction(NamedTuple):
             if self.joins and isinstance(place.repeated, Value):  # Repeated lanes have joined already.
                 result = select(place.fresh(), result, output.load(place, group).to(result.kind))
             output.store(place, group, result)
+
+    def row_bytes(self, extent: Extent) -> Any:
+        """The size of one row of the features that it reads."""
+        return extent.heads * extent.width * ITEM_SIZE[self.message.operands[0].format]
 
     def vector_bytes(self, tile: Tile) -> int:
         """The size of one vector's state."""

@@ -7,7 +7,6 @@ the order that it would alone, so the bits are the same.
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 from ..control import Variable, Variables, branch, loop, repeat, when
 from ..formats import ITEM_SIZE
@@ -32,17 +31,13 @@ LONGEST_SCATTERED, LONGEST_STREAMED = 4 << 10, 16 << 10  # bytes. Longer rows le
 TURN_BYTES = 2 * CACHE_LINE  # that are asked of one stream, before the next has its turn
 
 
-def _row_bytes(reduction: Reduction, extent: Extent) -> Any:
-    return extent.heads * extent.width * ITEM_SIZE[reduction.message.tables[0].format]
-
-
 def _pay(tile: Tile, reduction: Reduction, segments: Segments, extent: Extent) -> bool:
     """The processor itself fetches a plain stream best. Exponentials need a whole row to hide their latency."""
     message, reducer = reduction.message, REDUCERS[reduction.reducer]
     is_scattered, is_decoded = bool(segments.scattered(message.tables)), ITEM_SIZE[message.tables[0].format] < 4
     if not is_float(message.work) or isinstance(reducer, LogSumExp):
         return False
-    if _row_bytes(reduction, extent) > (LONGEST_SCATTERED if is_scattered else LONGEST_STREAMED):
+    if reduction.row_bytes(extent) > (LONGEST_SCATTERED if is_scattered else LONGEST_STREAMED):
         return False
     if tile.unrolled_lanes:  # Only a state of several fields spills enough.
         return reducer.cost > 1 and tile.vectors * reduction.vector_bytes(tile) >= 2 * BAND_BYTES
@@ -66,7 +61,7 @@ class Bands:
         self.chunk, self.segments, self.rider = chunk, segments, rider
         self.reduction, self.row = chunk.reduction, chunk.row
         tables = chunk.reduction.message.tables
-        self.rows_ahead = clamp(BYTES_AHEAD // _row_bytes(self.reduction, self.row.extent), FEWEST_AHEAD, MOST_AHEAD)
+        self.rows_ahead = clamp(BYTES_AHEAD // self.reduction.row_bytes(self.row.extent), FEWEST_AHEAD, MOST_AHEAD)
         self.scattered = segments.scattered(tables)
         self.streamed = [t for t in tables if t.role == EDGE and t.per == FEATURE and t not in self.scattered]
 
@@ -84,7 +79,7 @@ class Bands:
             goes_on.set(end < piece.end)
 
     def _later_edge(self, position: Value) -> Edge:
-        return self.segments.edge_at(minimum(position + self.rows_ahead, self.row.extent.edges - 1))
+        return self.segments.edge_near(position + self.rows_ahead, self.row.extent)
 
     def _add(self, piece: Piece, begin: Value, end: Value) -> None:
         reduction, row, scratch, tail = self.reduction, self.row, self.chunk.chunks.carries, self.chunk.tail

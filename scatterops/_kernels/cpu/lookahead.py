@@ -19,7 +19,7 @@ from ..prefetching import (
 from ..reductions import Reduction, Segments
 from ..tables import EDGE, SOURCE, Table
 from ..target import FIRST_COLUMN, Extent
-from ..values import BOOL, I64, Value, call, constant, minimum, select
+from ..values import BOOL, I64, Value, call, constant, select
 from .rows import HostRow
 from .target import host
 from .tuning import BEYOND_CACHE, Tuning
@@ -39,7 +39,7 @@ def fetches_far(reduction: Reduction, segments: Segments, extent: Extent, tuning
     rows = reduction.message.tables[0]
     if not (tuning.fetches_far and segments.scattered(reduction.message.tables)):
         return False
-    return bool(rows.role != EDGE or extent.heads * extent.width * ITEM_SIZE[rows.format] < NEAR_ROW)
+    return bool(rows.role != EDGE or reduction.row_bytes(extent) < NEAR_ROW)
 
 
 def _most_far_rows(table: Table, extent: Extent, row_bytes: Value) -> Value:
@@ -70,7 +70,7 @@ class Lookahead:
         self.streamed = streamed if streams_far or (tile.lanes >= 8 and not self.scattered) else []
         is_long = not 0 < tile.unrolled_lanes <= SHORT_ROW
         self.finds_pages = tuning.finds_pages and self.scattered and is_long
-        row_bytes = extent.heads * extent.width * item
+        row_bytes = reduction.row_bytes(extent)
         if is_far:
             self.rows_ahead = far_rows_ahead(row_bytes, _most_far_rows(tables[0], extent, row_bytes))
         elif self.scattered:
@@ -121,7 +121,7 @@ class Lookahead:
     def _later_edge(self, position: Value) -> Edge:
         if self.brief_rows_ahead:
             return self.segments.edge_at(position + self.brief_rows_ahead.get())
-        return self.segments.edge_at(minimum(position + self.rows_ahead, self.row.extent.edges - 1))
+        return self.segments.edge_near(position + self.rows_ahead, self.row.extent)
 
     def _find_pages(self, run: list[Value]) -> None:
         """Even a prefetch waits for the page tables. Long rows would wait one by one, so several ask at once."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..edgewise import write_sums
-from ..formats import ITEM_SIZE
 from ..messages import Edge, Message
 from ..prefetching import Prefetch
 from ..reductions import Reduction, Segments
@@ -35,22 +34,18 @@ class Rider(NamedTuple):
         write_sums(self.message, self.out, HostRow(0, self.extent, self.tile), edge, self.tile, Prefetch([], edge))
 
 
-def _row_bytes(reduction: Reduction, extent: Extent) -> int:
-    return extent.heads * extent.width * ITEM_SIZE[reduction.message.operands[0].format]
-
-
 def scatters_beyond_cache(reduction: Reduction, segments: Segments, extent: Extent, nodes: int, tuning: Tuning) -> bool:
     """Whether weights and results that are reached through the order would miss the cache."""
     return segments.order is not None and (
         extent.edges >= MANY_EDGES
-        or nodes * _row_bytes(reduction, extent) >= BEYOND_CACHE
+        or nodes * reduction.row_bytes(extent) >= BEYOND_CACHE
         or reordering.is_worthwhile(reduction, segments, extent, nodes, tuning)
     )
 
 
 def is_worthwhile(reduction: Reduction, segments: Segments, extent: Extent, nodes: int, tuning: Tuning) -> bool:
     """Only the plain loop over whole rows takes a rider, and rows that are read many times gain more from panels."""
-    row_bytes = _row_bytes(reduction, extent)
+    row_bytes = reduction.row_bytes(extent)
     if row_bytes <= ragged.WIDEST_ROW or strips.can_be_cut(extent):
         return False
     if extent.edges >= panels.MANY_READS * nodes and panels.are_worthwhile(reduction, segments, extent, nodes, tuning):
